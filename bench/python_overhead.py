@@ -14,7 +14,7 @@ from torch import Tensor
 
 import embank
 from embank import _abi
-from embank._flight import Flight, gradients
+from embank._flight import Flight
 from embank._memory import stream_of
 
 TABLES, ROWS, DIM, BATCH = 26, 1000, 16, 8
@@ -41,10 +41,11 @@ def make_steps(device: str, fused: bool) -> dict[str, Callable[[], None]]:
     bank.reserve(len(indices))
     lib, engine = _abi.lib, bank._trainer.tables
     flight = Flight(engine, tuple(range(TABLES)), indices, offsets, None, True)
-    matrix, request, stream = _abi.Matrix.of(output.data_ptr()), gradients(gradient), stream_of(bank.device)
+    matrix, request, stream = _abi.Matrix.of(output.data_ptr()), flight.gradients(gradient), stream_of(bank.device)
+    batch = flight.lookup.batch
 
     def c_calls() -> None:
-        _abi.check(lib.embank_forward(flight.lookup.handle, flight.batch, matrix, stream))
+        _abi.check(lib.embank_forward(flight.lookup.handle, batch, matrix, stream))
         if fused:
             _abi.check(lib.embank_backward(flight.lookup.handle, request, stream))
         else:

@@ -8,8 +8,13 @@ from torch import Tensor
 
 from ._flight import Flight, issue_ticket, redeem_ticket
 from ._operators import operator
-from ._tables import Batch, Selection
+from ._tables import Selection
 from ._trainer import Trainer, trainers
+from ._uncompiled import uncompiled
+
+_Rest = tuple[Trainer, Selection, Tensor, Tensor, Flight | None]  # what autograd need not look at
+_under_functorch = torch._C._are_functorch_transforms_active
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def _is_recorded() -> bool:
@@ -17,8 +22,14 @@ def _is_recorded() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
 
 
-def lookup(trainer: Trainer, batch: Batch, prepared: Flight | None = None) -> Tensor:
-    selection, indices, offsets, weights = batch
+def lookup(
+    trainer: Trainer,
+    selection: Selection,
+    indices: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    prepared: Flight | None = None,
+) -> Tensor:
     anchor = trainer.anchor
     training = torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad))
     output: Tensor
@@ -37,9 +48,10 @@ def lookup(trainer: Trainer, batch: Batch, prepared: Flight | None = None) -> Te
             training,
         )
     elif training:
-        output = _EagerLookup.apply(anchor, weights, (trainer, batch, prepared))
+        apply = _apply_directly if weights is None and not _under_functorch() else _EagerLookup.apply
+        output = apply(anchor, weights, (trainer, selection, indices, offsets, prepared))
     else:
-        output, _ = trainer.forward(batch, False, prepared)
+        output, _ = trainer.forward(selection, indices, offsets, weights, False, prepared)
     return output
 
 
@@ -53,26 +65,33 @@ def offsets_of(trainer: Trainer, selection: Selection, bags: Sequence[Tensor], t
 
 class _EagerLookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, rest: tuple[Trainer, Batch, Flight | None]) -> Tensor:
-        trainer, batch, prepared = rest
-        output, flight = trainer.forward(batch, True, prepared)
-        ctx.lookup = trainer, flight, batch.selection.features
-        ctx.save_for_backward(batch.indices, batch.offsets, weights)
+    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, rest: _Rest) -> Tensor:
+        trainer, selection, indices, offsets, prepared = rest
+        output, flight = trainer.forward(selection, indices, offsets, weights, True, prepared)
+        ctx.lookup = trainer, flight
+        ctx.save_for_backward(indices, offsets, weights)
         return output
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
         _ = ctx.saved_tensors  # raises if the batch has changed since the forward
-        trainer, flight, features = ctx.lookup
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        trainer, flight = ctx.lookup
+        if not _keeps_graph():
             del ctx.lookup  # a loss that is kept for logging must not keep a workspace
+        if flight.weights is None:
+            return None, trainer.backward(flight, gradient, True, False), None
         train, differentiate_weights = ctx.needs_input_grad[:2]
         if train and differentiate_weights:
             train = _gradient_is_wanted(ctx.next_functions[0][0])
-        of_weights = trainer.backward(flight, features, gradient, train, differentiate_weights)
+        of_weights = trainer.backward(flight, gradient, train, differentiate_weights)
         if of_weights is not None and torch.is_grad_enabled():
             of_weights = _WithoutDerivative.apply(of_weights, gradient, trainer.anchor)
         return None, of_weights, None
+
+
+# Function.apply is a layer of Python over this, for functorch's transforms and for tensors that outlive them.
+_apply_directly = super(torch.autograd.Function, _EagerLookup).apply  # type: ignore[attr-defined]
 
 
 class _WithoutDerivative(torch.autograd.Function):
@@ -129,7 +148,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     selection = Selection(tuple(features), pooled, width)
     if training:
         indices, offsets, weights = _copies(indices, offsets, weights)
-    output, flight = _trainer(handle).forward(Batch(selection, indices, offsets, weights), training)
+    output, flight = _trainer(handle).forward(selection, indices, offsets, weights, training)
     return output, issue_ticket(output.device, flight if training else None)
 
 
@@ -152,14 +171,12 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Returns a gradient for the anchor in fused mode too: the compiler deletes an operator whose result is unused."""
     handle, ticket, gradient, indices, offsets, weights, features, pooled, width, train, differentiate = arguments
-    trainer, features = _trainer(handle), tuple(features)
+    trainer = _trainer(handle)
     flight = redeem_ticket(ticket)
     if flight is None:
-        batch = Batch(Selection(features, pooled, width), *_copies(indices, offsets, weights))
-        _, flight = trainer.forward(batch, True)
-    of_weights = trainer.backward(
-        flight, features, gradient.clone() if trainer.fused else gradient, train, differentiate
-    )
+        selection = Selection(tuple(features), pooled, width)
+        _, flight = trainer.forward(selection, *_copies(indices, offsets, weights), True)
+    of_weights = trainer.backward(flight, gradient.clone() if trainer.fused else gradient, train, differentiate)
     return gradient.new_zeros(1, dtype=torch.float32), gradient.new_empty(0) if of_weights is None else of_weights
 
 

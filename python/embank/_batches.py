@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._bank_ops import offsets_of
 from ._flight import Flight
-from ._tables import Batch, Selection
+from ._tables import Batch, Selection, Tables
 from ._trainer import Trainer
 
 _INTEGERS = (torch.int64, torch.int32)
@@ -162,6 +162,23 @@ def _keyed(trainer: Trainer, selection: Selection, jagged: KeyedJagged) -> list[
                 batches.append(_flat(trainer, run, jagged.values(), bounds, None, jagged.weights_or_none()))
             first = end + 1
     return batches
+
+
+def is_plain(tables: Tables, indices: Any, offsets: Any) -> bool:
+    """True for all features' ids and offsets that `gather` would pass as they are, in a fraction of its time."""
+    selection, device = tables.layout.everything, tables.device
+    for tensor in indices, offsets:
+        if not (
+            isinstance(tensor, Tensor)
+            and tensor.dtype in _INTEGERS
+            and tensor.device == device
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+            and tensor.ndim == 1
+        ):
+            return False
+    bags: int = offsets.numel() - 1
+    return selection is not None and bags >= 0 and bags % len(selection.features) == 0
 
 
 def _any_form(

@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int64, c_void_p, pointer
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from . import _abi, _document
 from ._abi import CODES, check, lib
 from ._bags import Bags
-from ._memory import bytes_at, capturing, stream_of
+from ._memory import bytes_at, captures, capturing, stream_of
 from .errors import BadBatchError, EmbankError
 
 # Freeing device memory would break a graph capture, so an engine that dies during one waits here.
@@ -26,10 +26,14 @@ def _destroy_dead_engines() -> None:
         lib.embank_destroy(handle)
 
 
-class Lookup(NamedTuple):
-    handle: int
-    max_batch_size: int
-    max_indices: int
+class Lookup:
+    """With the structs for its calls, since filling one in takes less time than making one."""
+
+    __slots__ = ("batch", "gradients", "handle", "max_batch_size", "max_indices", "output")
+
+    def __init__(self, handle: int, max_batch_size: int, max_indices: int) -> None:
+        self.handle, self.max_batch_size, self.max_indices = handle, max_batch_size, max_indices
+        self.batch, self.output, self.gradients = _abi.Batch.of(), _abi.Matrix.of(), _abi.Gradients.of()
 
 
 class Engine:
@@ -43,7 +47,7 @@ class Engine:
         self.on_gpu = device.type == "cuda"
         self.lock = threading.RLock()
         self.captured = False  # a CUDA graph may hold this engine's addresses
-        self._fault: EmbankError | None = None
+        self.fault: EmbankError | None = None
         self._idle: defaultdict[tuple[Any, ...], list[Lookup]] = defaultdict(list)
         self._comm = comm
         handle = c_void_p()
@@ -74,16 +78,16 @@ class Engine:
     def note(self, status: int) -> None:
         """Checks a per-step call. One that reports a bad batch has done its work, so that error waits for `report`."""
         if status == _abi.BAD_BATCH:
-            self._fault = self._fault or _abi.last_error(status)
+            self.fault = self.fault or _abi.last_error(status)
         elif status != _abi.OK:
             raise _abi.last_error(status)
 
     def report(self) -> None:
-        if self._fault is not None:
+        if self.fault is not None:
             try:
-                raise self._fault
+                raise self.fault
             finally:
-                self._fault = None
+                self.fault = None
 
     def check(self) -> Any:
         """Waits for the device, and raises for a bad batch that no call has reported."""
@@ -124,15 +128,19 @@ class Engine:
         self, features: tuple[int, ...], batch_size: int, index_count: int, training: bool, stream: int | None
     ) -> tuple[Lookup, list[Lookup]]:
         """A lookup that fits, and the list to put it on when it is free. Each stream has its own lookups."""
-        if self.on_gpu and torch.cuda.is_current_stream_capturing():
+        if captures(stream_of(self.device) if stream is None else stream):
             self.captured = True  # the graph keeps this lookup until the engine dies
             return self._create_lookup(features, batch_size, index_count, training), []
         idle = self._idle[features, training, stream]
-        if idle:
-            old = idle.pop()
+        try:
+            old = idle.pop()  # atomic, so this needs no lock
+        except IndexError:
+            old = None
+        if old is not None:
             if batch_size <= old.max_batch_size and index_count <= old.max_indices:
                 return old, idle
-            check(lib.embank_lookup_destroy(old.handle))
+            with self.lock:
+                check(lib.embank_lookup_destroy(old.handle))
             batch_size = _grown(old.max_batch_size, batch_size, _abi.MAX_COUNT // len(features))
             index_count = _grown(old.max_indices, index_count, _abi.MAX_COUNT)
         return self._create_lookup(features, batch_size, index_count, training), idle
@@ -142,7 +150,8 @@ class Engine:
         limits = _abi.Limits.of(
             batch_size, index_count, (c_int64 * len(features))(*features), len(features), not training
         )
-        self.allocate(lambda: lib.embank_lookup_create(self.handle, limits, byref(handle)))
+        with self.lock:
+            self.allocate(lambda: lib.embank_lookup_create(self.handle, limits, byref(handle)))
         return Lookup(handle.value or 0, batch_size, index_count)
 
     def refuse_batch(self, reason: str) -> None:
@@ -179,7 +188,7 @@ class Engine:
         """Rewords the fault of a forward in the caller's terms, if `offsets` were made from bad lengths or starts."""
         bags: Bags | None = getattr(offsets, "_embank_bags", None)
         if bags and (mistake := bags.mistake([self.config["features"][feature]["name"] for feature in features])):
-            self._fault = BadBatchError(mistake)
+            self.fault = BadBatchError(mistake)
 
 
 def _grown(capacity: int, needed: int, limit: int) -> int:

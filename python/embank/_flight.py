@@ -17,7 +17,18 @@ _UNREAD_ADDRESS = 256
 class Flight:
     """Holds a lookup and the tensors that it points at. The lookup goes back to its pool when this dies."""
 
-    __slots__ = ("batch", "engine", "features", "idle", "indices", "lookup", "offsets", "stream", "weights")
+    __slots__ = (
+        "batch_size",
+        "engine",
+        "features",
+        "idle",
+        "index_count",
+        "indices",
+        "lookup",
+        "offsets",
+        "stream",
+        "weights",
+    )
     idle: list[Lookup]
 
     def __init__(
@@ -33,26 +44,27 @@ class Flight:
         """Lookups that are prepared `ahead` may never see their forward, so they have a pool of their own."""
         self.engine, self.features = engine, features
         self.stream = stream_of(engine.device)
-        self.indices, self.offsets = indices.contiguous(), offsets.contiguous()
-        self.weights = None if weights is None else weights.detach().contiguous()
-        batch_size, count = (offsets.shape[0] - 1) // len(features), indices.shape[0]
-        self.batch = _abi.Batch.of(
-            batch_size,
-            count,
-            self.indices.data_ptr(),
-            self.offsets.data_ptr(),
-            None if self.weights is None else _address_of_weights(self.weights),
-            CODES[indices.dtype],
-            CODES[offsets.dtype],
-            0 if weights is None else CODES[weights.dtype],
+        self.indices, self.offsets = indices, offsets = indices.contiguous(), offsets.contiguous()
+        self.weights = weights = None if weights is None else weights.detach().contiguous()
+        self.batch_size = batch_size = (offsets.numel() - 1) // len(features)
+        self.index_count = count = indices.numel()
+        self.lookup, self.idle = engine.take_lookup(
+            features, batch_size, count, training, None if ahead else self.stream
         )
-        with engine.lock:
-            pool = None if ahead else self.stream
-            self.lookup, self.idle = engine.take_lookup(features, batch_size, count, training, pool)
+        batch = self.lookup.batch
+        batch.batch_size, batch.index_count = batch_size, count
+        batch.indices, batch.index_dtype = indices.data_ptr(), CODES[indices.dtype]
+        batch.offsets, batch.offset_dtype = offsets.data_ptr(), CODES[offsets.dtype]
+        if weights is None:
+            batch.weights, batch.weight_dtype = None, 0
+        else:
+            batch.weights, batch.weight_dtype = _address_of_weights(weights), CODES[weights.dtype]
 
     def __del__(self) -> None:
-        if hasattr(self, "idle"):
+        try:  # noqa: SIM105 (suppress() takes longer than the rest)
             self.idle.append(self.lookup)
+        except AttributeError:  # it never got one
+            pass
 
     def prepare(self, side: torch.cuda.Stream | None) -> None:
         """Does the work that needs only the ids, on a side stream if this is a GPU."""
@@ -61,7 +73,7 @@ class Flight:
             self.use_on(side)
         with self.engine.lock:
             self.engine.note(
-                lib.embank_prepare(self.lookup.handle, self.batch, None if side is None else side.cuda_stream)
+                lib.embank_prepare(self.lookup.handle, self.lookup.batch, None if side is None else side.cuda_stream)
             )
 
     def use_on(self, stream: torch.cuda.Stream) -> None:
@@ -76,19 +88,28 @@ class Flight:
         _abi.check(lib.embank_lookup_describe(self.lookup.handle, info))
         return int(info.received_indices)
 
-    def forward(self, pooled: bool, width: int, dtype: torch.dtype) -> Tensor:
-        engine, batch = self.engine, self.batch
-        output = torch.empty(
-            batch.batch_size if pooled else batch.index_count, width, dtype=dtype, device=engine.device
-        )
-        matrix = _abi.Matrix.of(output.data_ptr(), 0, CODES[dtype])
+    def forward(self, pooled: bool, width: int, like: Tensor) -> Tensor:
+        """The output has the dtype and device of `like`, which is quicker than naming them."""
+        engine, lookup = self.engine, self.lookup
+        output = like.new_empty(self.batch_size if pooled else self.index_count, width)
+        matrix = lookup.output
+        matrix.data, matrix.dtype = output.data_ptr(), CODES[like.dtype]
         with engine.lock:
-            status = lib.embank_forward(self.lookup.handle, batch, matrix, self.stream)
-            engine.note(status)
-            if status == _abi.BAD_BATCH:
-                engine.explain(self.features, self.offsets)
-            engine.report()
+            status = lib.embank_forward(lookup.handle, lookup.batch, matrix, self.stream)
+            if status or engine.fault:
+                engine.note(status)
+                if status == _abi.BAD_BATCH:
+                    engine.explain(self.features, self.offsets)
+                engine.report()
         return output
+
+    def gradients(self, gradient: Tensor, of_weights: Tensor | None = None) -> Any:
+        """The lookup's embank_gradients, for a matrix that `rows_apart` has passed. Hold the lock until it is used."""
+        request = self.lookup.gradients
+        request.output, request.dtype = gradient.data_ptr(), CODES[gradient.dtype]
+        request.stride = row_stride(gradient)
+        request.weights = None if of_weights is None else _address_of_weights(of_weights)
+        return request
 
     def write_gradients(self, gradient: Tensor, of_table: Tensor | None, of_weights: Tensor | None) -> None:
         """Fills in the dense gradient of the first table and that of the per-sample weights. Updates nothing."""
@@ -96,21 +117,14 @@ class Flight:
         if of_table is not None:
             output.tables = pointer(_abi.TableGradient.of(0, of_table.data_ptr(), 0, CODES[of_table.dtype]))
             output.table_count = 1
-        request = gradients(gradient)
-        if of_weights is not None:
-            request.weights = _address_of_weights(of_weights)
         with self.engine.lock:
+            request = self.gradients(gradient, of_weights)
             self.engine.note(lib.embank_gradient(self.lookup.handle, request, output, stream_of(self.engine.device)))
 
 
 def _address_of_weights(weights: Tensor) -> int:
     """Never null, even with no ids: that would tell the other ranks that this one has no weights."""
     return weights.data_ptr() or _UNREAD_ADDRESS
-
-
-def gradients(gradient: Tensor) -> Any:
-    """An embank_gradients for a matrix that `rows_apart` has passed."""
-    return _abi.Gradients.of(gradient.data_ptr(), row_stride(gradient), CODES[gradient.dtype])
 
 
 def issue_ticket(device: torch.device, flight: Flight | None, *inputs: Tensor | None) -> Tensor:

@@ -13,6 +13,11 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def captures(stream: int) -> bool:
+    """Takes the current stream. The default one cannot be captured, which saves asking the driver."""
+    return stream != 0 and torch.cuda.is_current_stream_capturing()
+
+
 def stream_of(device: torch.device) -> int:
     index = device.index  # only a GPU has one, and it is far quicker to read than `type`
     return 0 if index is None else torch._C._cuda_getCurrentRawStream(index)

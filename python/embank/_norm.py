@@ -18,39 +18,41 @@ class PendingNorm:
         self._tables = tables
         with torch.inference_mode(False):  # a bank that is made or moved for an evaluation may train later
             self.gradient = AnchorGradient.zero(tables.device)
+            with _as_plain_tensors():
+                self._alias = self.gradient.detach()  # has its memory and its version, but not its slow methods
             self._norm = torch.zeros(1, dtype=torch.float32, device=tables.device)  # of the engine's pending rows
         self._norm_is_current = True
-        with _as_plain_tensors():
-            self._version = self.gradient._version
+        self._version = self._alias._version
 
-    def publish(self, factor: float, in_graph: bool) -> None:
+    def publish(self, factor: float, in_graph: bool, stream: int) -> None:
         """`factor` is what the engine's pending rows are yet to be multiplied by."""
         gradient = self.gradient
-        with _as_plain_tensors():
-            # Measuring again later is a collective call, which one rank could not make alone.
-            if gradient.handled or factor != 1 or in_graph or self._tables.sharded:
-                self._measure(self._norm)
+        # Measuring again later is a collective call, which one rank could not make alone.
+        if gradient.handled or factor != 1 or in_graph or self._tables.sharded:
+            self._measure(self._norm, stream)
+            with _as_plain_tensors():
                 torch.mul(self._norm, factor, out=gradient)
                 gradient.unscaled.zero_()
-            else:
-                self._measure(gradient)
-            self._version = gradient._version
+        else:
+            self._measure(self._alias, stream)
+        self._version = self._alias._version
 
-    def _measure(self, into: Tensor) -> None:
+    def _measure(self, into: Tensor, stream: int) -> None:
+        """Hold the lock."""
         tables = self._tables
-        with tables.lock:
-            tables.note(lib.embank_pending_norm(tables.handle, into.data_ptr(), stream_of(tables.device)))
+        if status := lib.embank_pending_norm(tables.handle, into.data_ptr(), stream):
+            tables.note(status)
         self._norm_is_current = into is self._norm
 
     def _unchanged_norm(self) -> Tensor:
         if not self._norm_is_current:
-            self._measure(self._norm)
+            with self._tables.lock:
+                self._measure(self._norm, stream_of(self._tables.device))
         return self._norm
 
     def was_written(self, gradient: Tensor) -> bool:
         """As far as PyTorch has counted, since `publish`."""
-        with _as_plain_tensors():
-            return gradient is not self.gradient or gradient._version != self._version
+        return gradient is not self.gradient or self._alias._version != self._version
 
     def read(self, gradient: Tensor) -> tuple[float, float]:
         """The norm of the engine's rows, and what the anchor's gradient has become. Waits for the device."""

@@ -18,10 +18,18 @@ class Rates:
         self.groups = groups
         groups[:] = [_Group(self, index, group) for index, group in enumerate(groups)]
         self._sent = [tables.table_state(table).lr for table in range(len(groups))]
+        self.written = False  # a group, since the rates were last read
+        self._settled: list[dict[str, Any]] | None = None  # the groups, if their rates have been sent
 
     def send(self) -> None:
+        if not self.written and self.groups == self._settled:  # the same objects, so this reads none of them
+            return
+        self.written, self._settled = False, None
         rates = [group["lr"] for group in self.groups]
         if rates == self._sent:
+            # A tensor can change in place, and a plain dict tells nobody.
+            if all(type(group) is _Group and isinstance(group["lr"], float | int) for group in self.groups):
+                self._settled = list(self.groups)
             return
         rates = [float(rate) for rate in rates]
         if rates.count(rates[0]) == len(rates):
@@ -44,13 +52,17 @@ class Rates:
 
     def fetch(self) -> None:
         """Takes the engine's rates into the groups."""
+        self._settled = None
         self._sent = [self.tables.table_state(table).lr for table in range(len(self.groups))]
         for group, rate in zip(self.groups, self._sent, strict=True):
             group.update(lr=rate)
 
 
 class _Group(dict[str, Any]):
-    """A replay runs no Python, so once there is a CUDA graph a new rate is sent as soon as it is set."""
+    """Tells when it is written to.
+
+    A replay runs no Python, so once there is a CUDA graph a new rate is sent as soon as it is set.
+    """
 
     def __init__(self, rates: Rates, table: int, contents: dict[str, Any]) -> None:
         super().__init__(contents)
@@ -58,8 +70,22 @@ class _Group(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        if key == "lr" and (rates := self._rates()) is not None and rates.tables.captured:
+        if key == "lr" and (rates := self._note_write()) is not None and rates.tables.captured:
             rates.send_one(self._table, float(value))
+
+    def update(self, *others: Any, **values: Any) -> None:
+        super().update(*others, **values)
+        self._note_write()
+
+    def __ior__(self, other: Any) -> "_Group":  # type: ignore[override, misc]
+        self.update(other)
+        return self
+
+    def _note_write(self) -> Rates | None:
+        rates = self._rates()
+        if rates is not None:
+            rates.written = True
+        return rates
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from . import _abi
 from ._abi import lib
-from ._flight import Flight, gradients
-from ._memory import capturing, rows_apart, stream_at, stream_of
+from ._flight import Flight
+from ._memory import captures, capturing, rows_apart, stream_at, stream_of
 from ._norm import PendingNorm
 from ._rates import Rates
 from ._scaler import SCALER_ON_FUSED_BANK, scaled_passes, watch_scalers
-from ._tables import Batch, Tables
+from ._tables import Batch, Selection, Tables
+from ._uncompiled import uncompiled
 from .errors import EmbankError
 
 # Below this many ids, the host time of a second stream is more than grouping them there would save.
@@ -27,35 +27,48 @@ _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 _backward_number = torch._C._current_graph_task_id
 _NO_BACKWARD = -1
 
+Arrivals = list[tuple[Flight, Tensor]]  # lookups, with their gradients
+
 
 class _Pass:
     """One backward() call. Autograd owns it, so a pass that fails is dropped with its gradients."""
 
+    __slots__ = ("__weakref__", "arrived", "number", "stream", "trainer")
+
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer = trainer
         self.number = _backward_number()
-        self.arrived: list[tuple[Flight, tuple[int, ...], Tensor]] = []
-        self.reached = False
-        self._stream: int | None = None
+        self.arrived: Arrivals = []  # of a fused bank
+        self.stream: int | None = None  # of any other: the last to add to the pending rows
 
-    def move_to_current_stream(self) -> None:
+    def move_to(self, stream: int) -> None:
         """Autograd runs each lookup on its forward's stream, but the pending rows take one user at a time."""
-        device = self.trainer.tables.device
-        previous, self._stream = self._stream, stream_of(device)
-        if previous is not None and previous != self._stream:
+        previous, self.stream = self.stream, stream
+        if previous is not None:
+            device = self.trainer.tables.device
             torch.cuda.current_stream(device).wait_stream(stream_at(previous, device))
 
-    @_disable_dynamo  # or a backward() inside a compiled function would have this traced
+    @uncompiled  # or a backward() inside a compiled function would have this traced
     def finish(self) -> None:
         trainer = self.trainer
-        with trainer.tables.lock:
+        tables = trainer.tables
+        with tables.lock:
             trainer.open_pass = None
-            if self.reached and not trainer.fused:
-                self.move_to_current_stream()
+            stream = stream_of(tables.device)
+            if self.stream is not None and self.stream != stream:
+                self.move_to(stream)
             del self.trainer  # autograd's thread may hold this pass for a while after backward() returns
-            if self.reached:
-                trainer.finish(self.arrived)
+            if self.arrived:
+                trainer.update(self.arrived, stream)
+                self.arrived.clear()
+            elif self.stream is not None:
+                trainer.publish_norm(stream)
+            else:
+                return
+            if tables.fault:
+                tables.report()
 
+    @uncompiled
     def finish_last(self) -> None:
         """Runs behind DistributedDataParallel's callback, which overwrites every parameter's gradient."""
         _queue_callback(self.finish)
@@ -90,6 +103,7 @@ class Trainer:
         self.tables = tables
         self.rates = Rates(tables, groups)
         self.open_pass: weakref.ref[_Pass] | None = None
+        self._like_output = torch.empty(0, dtype=tables.layout.output_dtype, device=device)
         self._side_stream = torch.cuda.Stream(device) if tables.on_gpu else None
         self._groups_aside = tables.on_gpu and tables.exact and not tables.sharded
         self._reserved_rows = self._pending_ids = 0
@@ -103,25 +117,30 @@ class Trainer:
         flight.prepare(self._side_stream)
         return flight
 
-    def forward(self, batch: Batch, training: bool, flight: Flight | None = None) -> tuple[Tensor, Flight]:
+    def forward(
+        self,
+        selection: Selection,
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        training: bool,
+        flight: Flight | None = None,
+    ) -> tuple[Tensor, Flight]:
         """`flight` is the batch's, if it was prepared."""
         tables = self.tables
-        selection, indices, offsets, weights = batch
         if flight is None:
             flight = Flight(tables, selection.features, indices, offsets, weights, training)
-            if training and self._groups_aside and indices.shape[0] >= _MIN_IDS_FOR_SIDE_STREAM and not capturing():
+            if flight.index_count >= _MIN_IDS_FOR_SIDE_STREAM and training and self._groups_aside and not capturing():
                 flight.prepare(self._side_stream)
         elif tables.on_gpu:
             flight.stream = stream_of(tables.device)
             flight.use_on(torch.cuda.current_stream(tables.device))
         if _backward_number() != _NO_BACKWARD:
             self._pass()  # a recomputation, whose nested backward must not end the pass
-        return flight.forward(selection.pooled, selection.width, tables.layout.output_dtype), flight
+        return flight.forward(selection.pooled, selection.width, self._like_output), flight
 
-    @_disable_dynamo
-    def backward(
-        self, flight: Flight, features: tuple[int, ...], gradient: Tensor, train: bool, differentiate_weights: bool
-    ) -> Tensor | None:
+    @uncompiled
+    def backward(self, flight: Flight, gradient: Tensor, train: bool, differentiate_weights: bool) -> Tensor | None:
         """Takes one lookup's gradient. Returns that of the per-sample weights, if asked for."""
         if flight.engine is not self.tables:
             raise EmbankError("the bank was moved or converted between a forward and its backward")
@@ -132,25 +151,28 @@ class Trainer:
             flight.write_gradients(gradient, None, of_weights)
         if train:
             with self.tables.lock:
-                self._take_gradient(flight, features, gradient)
+                self._take_gradient(flight, gradient)
         return of_weights
 
-    def _take_gradient(self, flight: Flight, features: tuple[int, ...], gradient: Tensor) -> None:
+    def _take_gradient(self, flight: Flight, gradient: Tensor) -> None:
         this_pass = self._pass()
         try:
             if not self.fused:
-                this_pass.move_to_current_stream()
-                if not this_pass.reached:
-                    self._follow_anchor()
-                self._accumulate(flight, gradient if self._factor == 1 else gradient.double() / self._factor)
+                stream = stream_of(self.tables.device)
+                if this_pass.stream is None:
+                    this_pass.stream = stream
+                    if self._pending:
+                        self._follow_anchor()
+                elif this_pass.stream != stream:
+                    this_pass.move_to(stream)
+                self._accumulate(flight, gradient if self._factor == 1 else gradient.double() / self._factor, stream)
             elif this_pass.number in scaled_passes:
                 raise RuntimeError(SCALER_ON_FUSED_BANK)
             else:
-                this_pass.arrived.append((flight, features, gradient))
+                this_pass.arrived.append((flight, gradient))
         except BaseException:
             self.open_pass = None  # the traceback could keep it alive, and later passes would join it
             raise
-        this_pass.reached = True
         if self.open_pass is None:
             this_pass.finish()
 
@@ -164,35 +186,33 @@ class Trainer:
                 _queue_callback(this_pass.finish if self.fused else this_pass.finish_last)
         return this_pass
 
-    def finish(self, arrived: list[tuple[Flight, tuple[int, ...], Tensor]]) -> None:
-        tables = self.tables
-        stream = stream_of(tables.device)
-        if not self.fused:
-            self._norm.publish(self._factor, self._graph_holds_pending_rows)
-            self.anchor.grad = self._norm.gradient
-        elif {flight.stream for flight, _, _ in arrived} == {stream}:
-            self._update(arrived, stream)
-        else:
-            self._update_across_streams(arrived, stream)
-        arrived.clear()
-        tables.report()
+    def publish_norm(self, stream: int) -> None:
+        self._norm.publish(self._factor, self._graph_holds_pending_rows, stream)
+        self.anchor.grad = self._norm.gradient
 
-    def _update(self, arrived: list[tuple[Flight, tuple[int, ...], Tensor]], stream: int) -> None:
+    def update(self, arrived: Arrivals, stream: int) -> None:
+        for flight, _ in arrived:
+            if flight.stream != stream:
+                return self._update_across_streams(arrived, stream)
+        return self._update(arrived, stream)
+
+    def _update(self, arrived: Arrivals, stream: int) -> None:
         tables = self.tables
         self.rates.send()
-        if len(arrived) > 1 and tables.exact and self._share_a_table([features for _, features, _ in arrived]):
-            self._make_room(sum(self._most_rows(flight) for flight, _, _ in arrived))
-            for flight, _, gradient in arrived:
-                tables.note(lib.embank_accumulate(flight.lookup.handle, gradients(gradient), stream))
+        if len(arrived) > 1 and tables.exact and self._share_a_table([flight.features for flight, _ in arrived]):
+            self._make_room(sum(self._most_rows(flight) for flight, _ in arrived), stream)
+            for flight, gradient in arrived:
+                tables.note(lib.embank_accumulate(flight.lookup.handle, flight.gradients(gradient), stream))
             tables.note(lib.embank_step(tables.handle, None, stream))
         else:
-            for flight, _, gradient in arrived:
-                tables.note(lib.embank_backward(flight.lookup.handle, gradients(gradient), stream))
+            for flight, gradient in arrived:
+                if status := lib.embank_backward(flight.lookup.handle, flight.gradients(gradient), stream):
+                    tables.note(status)
 
-    def _update_across_streams(self, arrived: list[tuple[Flight, tuple[int, ...], Tensor]], stream: int) -> None:
+    def _update_across_streams(self, arrived: Arrivals, stream: int) -> None:
         device = self.tables.device
         current = torch.cuda.current_stream(device)
-        others = [stream_at(other, device) for other in {flight.stream for flight, _, _ in arrived} - {stream}]
+        others = [stream_at(other, device) for other in {flight.stream for flight, _ in arrived} - {stream}]
         for other in others:
             current.wait_stream(other)
         self._update(arrived, stream)
@@ -205,10 +225,13 @@ class Trainer:
         return len(set().union(*used)) < sum(map(len, used))
 
     def _most_rows(self, flight: Flight) -> int:
-        return flight.received_indices() if self.tables.sharded else int(flight.batch.index_count)
+        return flight.received_indices() if self.tables.sharded else flight.index_count
 
-    def _make_room(self, ids: int) -> None:
-        needed, in_graph = max(min(ids, self.tables.rows), 1), self.tables.on_gpu and capturing()
+    def _make_room(self, ids: int, stream: int) -> None:
+        in_graph = captures(stream)
+        if 0 < ids <= self._reserved_rows and not in_graph:
+            return
+        needed = max(min(ids, self.tables.rows), 1)
         if needed > self._reserved_rows:
             if in_graph or self._graph_holds_pending_rows:
                 raise EmbankError(
@@ -224,13 +247,12 @@ class Trainer:
             tables.allocate(lambda: lib.embank_reserve(tables.handle, rows))
             self._reserved_rows = max(self._reserved_rows, rows)
 
-    def _accumulate(self, flight: Flight, gradient: Tensor) -> None:
-        tables = self.tables
-        rows = self._most_rows(flight)
-        self._make_room(self._pending_ids + rows)
-        tables.note(lib.embank_accumulate(flight.lookup.handle, gradients(gradient), stream_of(tables.device)))
-        self._pending_ids += rows
-        self._pending = True
+    def _accumulate(self, flight: Flight, gradient: Tensor, stream: int) -> None:
+        ids = self._pending_ids + self._most_rows(flight)
+        self._make_room(ids, stream)
+        if status := lib.embank_accumulate(flight.lookup.handle, flight.gradients(gradient), stream):
+            self.tables.note(status)
+        self._pending, self._pending_ids = True, ids
 
     def _follow_anchor(self) -> None:
         """Does to the pending gradient what was done to the anchor's since the last backward."""
@@ -274,8 +296,9 @@ class Trainer:
         if gradient is None:
             self.discard()
             return
-        if tables.on_gpu and capturing():
-            self._make_room(1)
+        stream = stream_of(tables.device)
+        if captures(stream):
+            self._make_room(1, stream)
         if not self._pending and not self._graph_holds_pending_rows:
             return
         options = None
@@ -286,5 +309,7 @@ class Trainer:
         with tables.lock:
             self.rates.send()
             self._forget_pending()
-            tables.note(lib.embank_step(tables.handle, options, stream_of(tables.device)))
-            tables.report()
+            status = lib.embank_step(tables.handle, options, stream)
+            if status or tables.fault:
+                tables.note(status)
+                tables.report()

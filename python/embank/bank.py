@@ -134,6 +134,9 @@ class EmbeddingBank(torch.nn.Module):
         """
         trainer = self._trainer
         layout = trainer.tables.layout
+        usual = per_sample_weights is None and features is None and lengths is None and not as_dict
+        if usual and _batches.is_plain(trainer.tables, indices, offsets):
+            return lookup(trainer, layout.everything, indices, offsets, None)  # type: ignore[arg-type]
         prepared: Sequence[Flight | None] = ()
         if isinstance(indices, PreparedBatch):
             if any(argument is not None for argument in (offsets, per_sample_weights, features, lengths)):
@@ -143,11 +146,11 @@ class EmbeddingBank(torch.nn.Module):
             selection, batches = _batches.gather(trainer, features, indices, offsets, lengths, per_sample_weights)
         prepared = prepared or [None] * len(batches)
         if not as_dict and batches[0].selection == selection:
-            return lookup(trainer, batches[0], prepared[0])
+            return lookup(trainer, *batches[0], prepared[0])
 
         parts: dict[str, Tensor] = {}
         for batch, flight in zip(batches, prepared, strict=True):
-            parts.update(_batches.by_name(trainer, batch, lookup(trainer, batch, flight)))
+            parts.update(_batches.by_name(trainer, batch, lookup(trainer, *batch, flight)))
         names = [layout.feature_names[feature] for feature in selection.features]
         if as_dict:
             return {name: parts[name] for name in names}

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
-from torch._compile import _disable_dynamo  # torch.compiler.disable would import the compiler now
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ._abi import lib
 from ._scaler import SCALER_ON_FUSED_BANK
 from ._trainer import Trainer
+from ._uncompiled import uncompiled
 
 
 class BankOptimizer(torch.optim.Optimizer):
@@ -32,7 +32,7 @@ class BankOptimizer(torch.optim.Optimizer):
             raise ValueError("a bank's optimizer updates its tables alone: give other parameters their own optimizer")
         super().add_param_group(param_group)
 
-    @_disable_dynamo
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients that have added up. A fused bank has none: backward() has applied them."""
         hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
@@ -58,7 +58,7 @@ class BankOptimizer(torch.optim.Optimizer):
 
     _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
 
-    @_disable_dynamo
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._trainer.discard()
         if set_to_none:

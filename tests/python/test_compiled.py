@@ -9,7 +9,7 @@ from torch.library import opcheck
 from torch.testing import assert_close
 
 import embank
-from twins import WIDTH, assert_twins, make_bank, make_batch, make_twins
+from twins import WIDTH, assert_twins, counting_bank, make_bank, make_batch, make_twins
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +48,23 @@ def test_backward_and_step_inside_a_compiled_function(fused):
         compiled(ours, batch)
         step(theirs, batch)
     assert_twins(ours, theirs)
+
+
+@pytest.mark.parametrize("way", ["item", "update"])
+def test_a_rate_set_inside_a_compiled_function(way):
+    bank, ids = counting_bank("cpu", embank.SGD(1)), torch.tensor([7])
+    group = bank.optimizer.param_groups[0]
+
+    def set_rate(ids):
+        if way == "item":
+            group["lr"] = 4.0
+        else:
+            group.update(lr=4.0)
+        return ids + 0
+
+    bank([ids]).sum().backward()
+    bank([torch.compile(set_rate, fullgraph=True, backend="eager")(ids)]).sum().backward()
+    assert bank.weight("t")[7].tolist() == [3] * 4
 
 
 def test_other_forms_and_evaluation(device):

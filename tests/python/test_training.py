@@ -51,6 +51,29 @@ def test_each_table_has_its_own_rate(device, fused):
     assert [bank.weight(name).item() for name in "abc"] == [-1, -2, -8]
 
 
+@pytest.mark.parametrize("way", ["item", "update", "or", "tensor in place", "new group"])
+def test_a_rate_that_changes_after_steady_steps_is_used(device, fused, way):
+    bank, ids = counting_bank(device, embank.SGD(1), fused=fused), [torch.tensor([7], device=device)]
+    groups = bank.optimizer.param_groups
+    if way == "tensor in place":
+        groups[0]["lr"] = torch.tensor(1.0)
+    change = {
+        "item": lambda rate: groups[0].__setitem__("lr", rate),
+        "update": lambda rate: groups[0].update(lr=rate),
+        "or": lambda rate: groups[0].__ior__({"lr": rate}),
+        "tensor in place": lambda rate: groups[0]["lr"].fill_(rate),
+        "new group": lambda rate: groups.__setitem__(0, {**groups[0], "lr": rate}),
+    }[way]
+    expected = 8
+    for rate in 1.0, 2.0, 0.5:
+        change(rate)
+        for _ in range(3):
+            bank(ids).sum().backward()
+            bank.optimizer.step()
+            expected -= rate
+            assert bank.weight("t")[7].tolist() == [expected] * 4
+
+
 def test_two_lookups_make_one_update(device, fused):
     bank = counting_bank(device, embank.Adagrad(lr=0.1), fused=fused)
     batch = torch.tensor([0], device=device), torch.tensor([0, 1], device=device)

@@ -71,7 +71,7 @@ def _fly(
             offsets = engine.offsets(_FEATURE, [starts], [count])
         _bind(engine, weight)
         flight = Flight(engine, _FEATURE, ids, offsets, scales, training)
-        return flight.forward(pooled, weight.shape[1], weight.dtype), flight
+        return flight.forward(pooled, weight.shape[1], weight), flight
 
 
 _LOOKUP = "Tensor ids, Tensor? starts, Tensor? scales, str mode, SymInt padding, bool by_frequency"
