@@ -14,17 +14,30 @@ class Rates:
     """One parameter group per table. Their rates are sent before each update, if they have changed."""
 
     def __init__(self, tables: Tables, groups: list[dict[str, Any]]) -> None:
-        self.tables = tables
-        self.groups = groups
         groups[:] = [_Group(self, index, group) for index, group in enumerate(groups)]
-        self._sent = [tables.table_state(table).lr for table in range(len(groups))]
+        self.groups = groups
         self.written = False  # a group, since the rates were last read
+        self.follow(tables)
+
+    def follow(self, tables: Tables) -> None:
+        """Starts afresh, from the rates that `tables` have now."""
+        self.tables = tables
+        self._sent = [tables.table_state(table).lr for table in range(len(tables.names))]
         self._settled: list[dict[str, Any]] | None = None  # the groups, if their rates have been sent
+
+    def replace(self, groups: list[dict[str, Any]]) -> None:
+        self.groups, self._settled = groups, None
 
     def send(self) -> None:
         if not self.written and self.groups == self._settled:  # the same objects, so this reads none of them
             return
         self.written, self._settled = False, None
+        names = [group.get("name") for group in self.groups]
+        if names != self.tables.names:
+            raise ValueError(
+                f"a bank's optimizer needs one parameter group for each table, named {self.tables.names} in that "
+                f"order, but has {names}"
+            )
         rates = [group["lr"] for group in self.groups]
         if rates == self._sent:
             # A tensor can change in place, and a plain dict tells nobody.
@@ -52,10 +65,9 @@ class Rates:
 
     def fetch(self) -> None:
         """Takes the engine's rates into the groups."""
-        self._settled = None
-        self._sent = [self.tables.table_state(table).lr for table in range(len(self.groups))]
+        self.follow(self.tables)
         for group, rate in zip(self.groups, self._sent, strict=True):
-            group.update(lr=rate)
+            group["lr"] = rate
 
 
 class _Group(dict[str, Any]):
@@ -70,8 +82,8 @@ class _Group(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        if key == "lr" and (rates := self._note_write()) is not None and rates.tables.captured:
-            rates.send_one(self._table, float(value))
+        if key == "lr":
+            self._note_write()
 
     def update(self, *others: Any, **values: Any) -> None:
         super().update(*others, **values)
@@ -81,11 +93,12 @@ class _Group(dict[str, Any]):
         self.update(other)
         return self
 
-    def _note_write(self) -> Rates | None:
+    def _note_write(self) -> None:
         rates = self._rates()
         if rates is not None:
             rates.written = True
-        return rates
+            if rates.tables.captured:
+                rates.send_one(self._table, float(self["lr"]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())

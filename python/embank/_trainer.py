@@ -96,12 +96,13 @@ class Trainer:
         number = next(_numbers)
         trainers[number] = self
         self.handle = torch.tensor(number, device="cpu")  # a tensor, so that all banks share one compiled graph
-        self.adopt(state["tables"], state["groups"])
+        self.rates = Rates(state["tables"], state["groups"])
+        self.adopt(state["tables"])
 
-    def adopt(self, tables: Tables, groups: list[dict[str, Any]]) -> None:
+    def adopt(self, tables: Tables) -> None:
         device = tables.device
         self.tables = tables
-        self.rates = Rates(tables, groups)
+        self.rates.follow(tables)
         self.open_pass: weakref.ref[_Pass] | None = None
         self._like_output = torch.empty(0, dtype=tables.layout.output_dtype, device=device)
         self._side_stream = torch.cuda.Stream(device) if tables.on_gpu else None

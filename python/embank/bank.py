@@ -296,7 +296,7 @@ class EmbeddingBank(torch.nn.Module):
             tables = restored(config, converted["f32"], old.contents())
             self.anchor.grad = None
             self.anchor.data = self.anchor.data.to(device)
-            trainer.adopt(tables, trainer.rates.groups)
+            trainer.adopt(tables)
         for child in self.children() if recurse else ():
             child._apply(fn)
         return self

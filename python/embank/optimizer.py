@@ -1,5 +1,6 @@
 """The torch.optim face of a bank."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,11 @@ class BankOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_trainer": self._trainer}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "param_groups" and hasattr(self, "_trainer"):
+            self._trainer.rates.replace(value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_trainer"):
@@ -92,7 +98,7 @@ class BankOptimizer(torch.optim.Optimizer):
                 view.copy_(state[name][part])
             for key, value in groups[name].items():
                 if key != "params":
-                    self.param_groups[index][key] = value
+                    self.param_groups[index][key] = copy.deepcopy(value)  # a scheduler writes into a tensor rate
 
 
 def _shapes(parts: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:

@@ -45,7 +45,9 @@ def test_replay_with_new_ids_and_rates(gpu, fused, lookups, capture_step):
         run(banks[1])
         assert_same_bits(*banks)
         for bank in banks:
-            bank.optimizer.param_groups[1]["lr"] *= 0.5
+            first, second = bank.optimizer.param_groups
+            first.update(lr=first["lr"] * 0.9)
+            second["lr"] *= 0.5
             with torch.no_grad():
                 bank(*make_batch(gpu, 50))
 

@@ -1,5 +1,7 @@
 """Real training loops, each run on a bank and on plain PyTorch."""
 
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,6 +74,63 @@ def test_a_rate_that_changes_after_steady_steps_is_used(device, fused, way):
             bank.optimizer.step()
             expected -= rate
             assert bank.weight("t")[7].tolist() == [expected] * 4
+
+
+def assert_next_steps_use(bank, rate):
+    for _ in range(3):
+        before = bank.weight("t")[7].clone()
+        bank([torch.tensor([7], device=bank.device)]).sum().backward()
+        bank.optimizer.step()
+        assert_close(bank.weight("t")[7], before - rate)
+
+
+@pytest.mark.parametrize("copied", [list, copy.deepcopy, lambda groups: [dict(group) for group in groups]])
+def test_the_list_of_groups_can_be_replaced(device, fused, copied):
+    bank = counting_bank(device, embank.SGD(1), fused=fused)
+    assert_next_steps_use(bank, 1)
+    groups = bank.optimizer.param_groups = copied(bank.optimizer.param_groups)
+    for rate in 2, 0.5:
+        groups[0]["lr"] = rate
+        assert_next_steps_use(bank, rate)
+    for other in copy.deepcopy(bank), pickle.loads(pickle.dumps(bank)):
+        assert_next_steps_use(other, 0.5)
+        other.optimizer.param_groups[0]["lr"] = 4
+        assert_next_steps_use(other, 4)
+    assert_next_steps_use(bank, 0.5)
+
+
+@pytest.mark.parametrize("change", [list.reverse, list.pop, lambda groups: groups.append(groups[0])])
+def test_groups_that_do_not_match_the_tables_are_refused(fused, change):
+    bank, fresh, batch = make_bank("cpu", fused=fused), make_bank("cpu"), make_batch("cpu")
+    groups = list(bank.optimizer.param_groups)
+    change(bank.optimizer.param_groups)
+    with pytest.raises(ValueError, match="one parameter group for each table"):
+        train(bank, batch)
+    assert_same_bits(bank, fresh)
+    bank.optimizer.param_groups = groups
+    bank.zero_grad()
+    for each in bank, fresh:
+        train(each, batch)
+    assert_same_bits(bank, fresh)
+
+
+def test_a_group_still_sets_the_rate_after_the_bank_is_converted(device, fused):
+    bank = counting_bank("cpu", embank.SGD(1), fused=fused)
+    group = bank.optimizer.param_groups[0]
+    assert_next_steps_use(bank, 1)
+    group["lr"] = 2
+    assert_next_steps_use(bank.to(device, torch.float64), 2)
+    group["lr"] = 4
+    assert_next_steps_use(bank, 4)
+
+
+def test_a_loaded_tensor_rate_is_a_copy(fused):
+    source, bank = (counting_bank("cpu", embank.SGD(1), fused=fused) for _ in range(2))
+    assert_next_steps_use(bank, 1)
+    source.optimizer.param_groups[0]["lr"] = torch.tensor(2.0)
+    bank.optimizer.load_state_dict(source.optimizer.state_dict())
+    source.optimizer.param_groups[0]["lr"].fill_(4)
+    assert_next_steps_use(bank, 2)
 
 
 def test_two_lookups_make_one_update(device, fused):
