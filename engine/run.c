@@ -9,16 +9,16 @@ bool eb_same_ids(const eb_batch *a, const eb_batch *b) {
            !a->weights == !b->weights;
 }
 
-static embank_status group(embank_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream) {
+static embank_status group(embank_lookup *lookup, const eb_batch *batch, eb_event *forward_gate, void *stream) {
     const embank_engine *engine = lookup->engine;
     lookup->groups = (eb_groups){.freezings = engine->freezings, .capture = engine->backend->capture_of(stream)};
-    return EB_DEVICE_STAGE("group by row", engine->backend->group(&lookup->plan, batch, beside_forward, stream));
+    return EB_DEVICE_STAGE("group by row", engine->backend->group(&lookup->plan, batch, forward_gate, stream));
 }
 
 embank_status eb_run_prepare(embank_lookup *lookup, const eb_batch *batch, void *stream) {
     const embank_engine *engine = lookup->engine;
     const eb_backend *backend = engine->backend;
-    /* Recorded before the waits, so that the forward waits for the ids and for nothing else. */
+    /* Recorded before the waits, so that the forward need wait for the ids alone. */
     EB_TRY_DEVICE(backend->event_record(&lookup->ids_ready, stream));
     lookup->awaits_ids = true;
     lookup->prepared = *batch;
@@ -30,7 +30,7 @@ embank_status eb_run_prepare(embank_lookup *lookup, const eb_batch *batch, void 
     EB_TRY_DEVICE(backend->event_wait(&lookup->done, stream));
     EB_TRY_DEVICE(backend->event_wait(&lookup->grouped, stream));
     EB_TRY_DEVICE(backend->event_wait(&engine->frozen_set, stream));
-    EB_TRY(group(lookup, batch, true, stream));
+    EB_TRY(group(lookup, batch, &lookup->ids_ready, stream));
     EB_TRY_DEVICE(backend->event_record(&lookup->grouped, stream));
     lookup->groups.by_prepare = lookup->groups.of_prepared = true;
     lookup->groups.of_forward = follows_forward;
@@ -66,7 +66,7 @@ static embank_status ensure_groups(embank_lookup *lookup, void *stream) {
     /* Even a prepare of another batch must finish first, since it writes the same workspace. */
     EB_TRY_DEVICE(lookup->engine->backend->event_wait(&lookup->grouped, stream));
     if (!groups_serve(lookup, stream))
-        EB_TRY(group(lookup, &lookup->forwarded, false, stream));
+        EB_TRY(group(lookup, &lookup->forwarded, NULL, stream));
     lookup->groups.of_forward = !lookup->replayable;
     lookup->groups.of_prepared = false;
     return EMBANK_OK;

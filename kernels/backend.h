@@ -64,8 +64,10 @@ typedef struct eb_backend {
     /* Checks the batch, applies max_norm if it is good, and pools. A bad id counts as padding (unpooled: zeros);
      * after bad offsets the output is unspecified. Shares no workspace with `group`, which may run beside it. */
     eb_error (*forward)(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *output, void *stream);
-    /* Sorts the occurrences of tables that are not frozen by row. Safe on any batch; does not read the weights. */
-    eb_error (*group)(const eb_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream);
+    /* Sorts the occurrences of tables that are not frozen by row. Safe on any batch; does not read the weights.
+     * If a forward may run beside it, `forward_gate` is an event that the forward waits for: recording it again holds
+     * the forward back. Else it is NULL. */
+    eb_error (*group)(const eb_lookup *lookup, const eb_batch *batch, eb_event *forward_gate, void *stream);
 
     /* The rest of a lookup's calls follow its forward, any number of times. Each clamps the incoming gradient to
      * max_gradient, and all but the first multiply by gradient_scale and leave frozen tables alone. */

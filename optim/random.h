@@ -38,7 +38,9 @@ EB_INLINE uint32_t eb_row_key(uint64_t step_key, uint32_t row) {
 
 /* Rounding noise for columns 2 * pair (the low half) and 2 * pair + 1 (the high half). */
 EB_INLINE uint32_t eb_pair_noise(uint32_t row_key, uint32_t pair) {
-    return eb_mix32(row_key + pair * 0x9e3779b9U);
+    uint32_t x = row_key + pair * 0x9e3779b9U;
+    x = (x ^ x >> 16) * 0x85ebca6bU; /* one round will do, as the row's key has had two */
+    return x ^ x >> 16;
 }
 
 EB_INLINE uint32_t eb_noise(uint32_t row_key, uint32_t column) {

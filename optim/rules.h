@@ -50,13 +50,37 @@ EB_INLINE double eb_renorm_factor(double norm, double max_norm) {
     return norm > max_norm ? max_norm / (norm + 1e-7) : 1;
 }
 
+/* The GPU's own root and quotient are within two units of the last place, at a fifth of the instructions. */
+EB_INLINE float eb_root_f32(float value) {
+#ifdef __CUDA_ARCH__
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+    return value;
+#else
+    return sqrtf(value);
+#endif
+}
+
+EB_INLINE float eb_quotient_f32(float dividend, float divisor) {
+#ifdef __CUDA_ARCH__
+    return __fdividef(dividend, divisor);
+#else
+    return dividend / divisor;
+#endif
+}
+
+EB_INLINE double eb_root_f64(double value) {
+    return sqrt(value);
+}
+
+EB_INLINE double eb_quotient_f64(double dividend, double divisor) {
+    return dividend / divisor;
+}
+
 #define EB_FLOAT float
 #define EB_TYPED(name) name##_f32
-#define EB_SQRT sqrtf
 #include "optim/rules_real.h"
 #define EB_FLOAT double
 #define EB_TYPED(name) name##_f64
-#define EB_SQRT sqrt
 #include "optim/rules_real.h"
 
 #endif

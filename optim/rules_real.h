@@ -43,8 +43,8 @@ EB_INLINE EB_FLOAT EB_TYPED(eb_next_second)(const EB_TYPED(eb_update) * update, 
 
 /* With eps 0, an element that has only seen zero gradients stays where it is. */
 EB_INLINE EB_FLOAT EB_TYPED(eb_rate)(const EB_TYPED(eb_update) * update, EB_FLOAT second) {
-    EB_FLOAT divisor = EB_SQRT(second * update->second_correction) + update->eps;
-    return divisor == 0 ? 0 : update->lr / divisor;
+    EB_FLOAT divisor = EB_TYPED(eb_root)(second * update->second_correction) + update->eps;
+    return divisor == 0 ? 0 : EB_TYPED(eb_quotient)(update->lr, divisor);
 }
 
 EB_INLINE EB_FLOAT EB_TYPED(eb_next_weight)(const EB_TYPED(eb_update) * update, EB_FLOAT weight, EB_FLOAT direction,
@@ -54,4 +54,3 @@ EB_INLINE EB_FLOAT EB_TYPED(eb_next_weight)(const EB_TYPED(eb_update) * update, 
 
 #undef EB_FLOAT
 #undef EB_TYPED
-#undef EB_SQRT

@@ -70,8 +70,8 @@ void eb_post_fault(const eb_model *model, eb_fault fault) {
 }
 
 /* Nothing can run beside it here, so the backward groups for itself, from the ids that the forward has checked. */
-static eb_error group(const eb_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream) {
-    (void)beside_forward;
+static eb_error group(const eb_lookup *lookup, const eb_batch *batch, eb_event *forward_gate, void *stream) {
+    (void)forward_gate;
     return NULL;
 }
 

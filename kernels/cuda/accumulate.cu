@@ -37,8 +37,7 @@ struct Accumulate {
     };
 
     template <class Real, bool Whole>
-    __device__ Rows<Real, Whole> open(const SumJob &sum, uint32_t segment, int64_t) const {
-        uint32_t index = sum.job.segments[segment].table;
+    __device__ Rows<Real, Whole> open(const SumJob &sum, uint32_t, uint32_t index, int64_t) const {
         const eb_table &table = sum.job.tables[index];
         return {{}, this, pending.values, index, table.dim, Pending::units_of(table), table.accumulated != 0};
     }

@@ -131,7 +131,7 @@ __device__ __forceinline__ float squares_of_lines(Lines<G> lines, const Run &run
 /* The whole warp. Adds each lane's `my_step` times its line to its row; a group of lanes takes a stretch of the run. */
 template <class T, class G>
 __device__ __forceinline__ void move_rows(const eb_table &table, bool rounds_at_random, Lines<G> lines, const Run &run,
-                                          uint32_t my_row, uint32_t my_line, float my_step) {
+                                          uint32_t my_row, uint32_t my_line, float my_step, uint32_t zero) {
     constexpr uint32_t IN_FLIGHT = 4;
     uint32_t dim = table.dim, pitch = (uint32_t)(table.stride * sizeof(T)), lanes = lanes_for(dim, 4);
     uint32_t stretch = divide_up((run.end - run.first) * lanes, WARP);
@@ -145,14 +145,15 @@ __device__ __forceinline__ void move_rows(const eb_table &table, bool rounds_at_
 #pragma unroll 1
         for (uint32_t done = 0; done < stretch; done += IN_FLIGHT) {
             uint32_t rows[IN_FLIGHT];
-            [[maybe_unused]] Packed<T, 4> old[IN_FLIGHT];
+            Packed<T, 4> old[IN_FLIGHT] = {};
 #pragma unroll
             for (uint32_t i = 0; i < IN_FLIGHT; i++) {
                 uint32_t lane = start + done + i, row = __shfl_sync(ALL_LANES, my_row, lane % WARP);
                 rows[i] = lane < end && column < dim ? row : EB_NO_ROW;
-                if (sizeof(T) == 2 && rows[i] != EB_NO_ROW)
+                if (rows[i] != EB_NO_ROW) // f32 rows too: an atomic that misses L2 is far slower than a load
                     old[i] = load_whole<T, 4>(advance(weights, row, pitch));
             }
+            my_step = after_loads(my_step, old, zero);
 #pragma unroll
             for (uint32_t i = 0; i < IN_FLIGHT; i++) {
                 uint32_t lane = (start + done + i) % WARP, line = __shfl_sync(ALL_LANES, my_line, lane);
@@ -199,7 +200,8 @@ __device__ __forceinline__ void update_lean_run(const Job &job, const Incoming &
             rate = eb_rate_f32(&update, atomicAdd(row_moment_of<float>(table, row), mean) + mean);
     }
     with_narrow_type(table.dtype, [&](auto type) {
-        move_rows<decltype(type)>(table, optimizer.stochastic_rounding, lines, run, row, line, -rate * factor);
+        move_rows<decltype(type)>(table, optimizer.stochastic_rounding, lines, run, row, line, -rate * factor,
+                                  job.zero);
     });
 }
 

@@ -3,7 +3,7 @@
  * One kernel does it all. Its blocks draw numbered jobs: first each segment that fits one tile, sorted in shared
  * memory; then, for the larger ones, every tile's histograms; then every tile's first pass, and so on. A job waits only
  * for jobs of lower numbers, which running blocks hold, so it cannot deadlock. */
-#include "kernels/cuda/group_input.cuh"
+#include "kernels/cuda/group_plan.cuh"
 #include "kernels/cuda/operations.cuh"
 
 #include <cstddef>
@@ -11,92 +11,20 @@
 namespace eb {
 namespace {
 
-__host__ __device__ uint32_t bit_width(uint32_t value) {
-#ifdef __CUDA_ARCH__
-    return 32 - __clz(value | 1);
-#else
-    return 32 - __builtin_clz(value | 1);
-#endif
-}
-
-struct AddEach {
-    __device__ uint4 operator()(const uint4 &a, const uint4 &b) const {
-        return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-    }
-};
-
-/* The whole block: calls write(i, the sum of size(j) for j < i) for each i up to and including `count`. */
-template <class Size, class Write>
-__device__ void write_starts(uint32_t count, Size size, Write write) {
-    using Scan = cub::BlockScan<uint4, BLOCK, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ typename Scan::TempStorage scan;
-    uint4 total = {};
-    for (uint32_t i = threadIdx.x; i - threadIdx.x <= count; i += BLOCK) {
-        uint4 before, in_round;
-        Scan(scan).ExclusiveScan(i < count ? size(i) : uint4{}, before, uint4{}, AddEach{}, in_round);
-        if (i <= count)
-            write(i, AddEach{}(total, before));
-        total = AddEach{}(total, in_round);
-        __syncthreads();
-    }
-}
-
-/* One block lays out the segments and their tiles. If the features' bounds are bad, every segment is empty. */
-__global__ void plan_kernel(const __grid_constant__ GroupJob group) {
-    __shared__ uint32_t bad_features, ids;
-    await_previous_kernel();
-    const Job &job = group.job;
-    const GroupSpace &space = group.space;
-    for (uint32_t i = threadIdx.x; i < job.segment_count * (SORT_MAX_PASSES + 1); i += BLOCK)
-        space.finished_tiles[i] = 0;
-    auto member_size = [&](uint32_t member) {
-        uint32_t feature = job.members[member], size = job.batch.size;
-        int64_t start = size ? job.raw_offset(feature * size) : 0,
-                end = size ? job.raw_offset((feature + 1) * size) : 0;
-        uint32_t count = (uint32_t)end - (uint32_t)start;
-        return uint4{job.tables[job.features[feature].table].frozen ? 0 : count, count, !job.is_bag(start, end), 0};
-    };
-    write_starts(job.feature_count, member_size, [&](uint32_t member, uint4 start) {
-        space.member_starts[member] = start.x;
-        if (member == job.feature_count) {
-            ids = start.z ? 0 : start.y;
-            bad_features = start.z;
-        }
-    });
-    uint32_t stretch = group.tiling.stretch(ids);
-    if (threadIdx.x == 0)
-        *space.plan = {0, stretch};
-    auto segment_size = [&](uint32_t index) {
-        const eb_segment &segment = job.segments[index];
-        const eb_table &table = job.tables[segment.table];
-        const uint32_t *starts = space.member_starts + segment.first_member;
-        uint32_t count = bad_features ? 0 : starts[segment.member_count] - starts[0];
-        RowKind kind = row_kind(table);
-        uint32_t tiles = divide_up(count, sum_tile(kind, table.dim, stretch));
-        return uint4{count, count > group.tile_items ? divide_up(count, group.tile_items) : 0,
-                     kind == NARROW ? tiles : 0, kind == WIDE ? tiles : 0};
-    };
-    write_starts(job.segment_count, segment_size, [&](uint32_t index, uint4 start) {
-        space.starts[index] = start.x;
-        space.sort_tiles[index] = start.y;
-        space.sum_tiles[NARROW][index] = start.z;
-        space.sum_tiles[WIDE][index] = start.w;
-    });
-}
-
-/* One tile of one segment. */
+/* One stage of one tile of one segment. Stage 0 is the histograms, and stage p + 1 pass p. */
 struct Piece {
-    uint32_t segment;
-    uint32_t segment_start, start, count;
-    uint32_t first_tile, tile, tiles;
-    uint32_t passes, digit_bits, rows;
+    TileInput input;
+    uint32_t stage; // EB_NO_ROW when no job is left
+    uint32_t segment, segment_start, count;
+    uint32_t first_tile, tile, tiles, histograms;
+    uint32_t passes, digit_bits;
 
     __device__ Digit digit(uint32_t pass) const {
         return {pass * digit_bits, digit_bits};
     }
-    /* Segments with several tiles start at least two apart. All zero between sorts. */
+    /* All zero between sorts. */
     __device__ uint32_t *histogram(const GroupSpace &space, uint32_t pass) const {
-        return space.histograms + ((size_t)first_tile / 2 * SORT_MAX_PASSES + pass) * SORT_BINS;
+        return space.histograms + ((size_t)histograms * SORT_MAX_PASSES + pass) * SORT_BINS;
     }
     __device__ volatile unsigned long long *status(const GroupSpace &space, uint32_t pass) const {
         return space.lookback + ((size_t)(first_tile + tile) * SORT_MAX_PASSES + pass) * SORT_THREADS + threadIdx.x;
@@ -121,8 +49,15 @@ __device__ void count_digits(const GroupSpace &space, SortMemory &memory, const 
             *piece.status(space, pass) = 0;
     }
     __syncthreads();
+}
+
+/* The warps after the first hand a job's result on, while that one draws the next. */
+constexpr uint32_t WRITERS = SORT_THREADS - WARP;
+
+__device__ void write_counts(const GroupSpace &space, const SortMemory &memory, const Piece &piece) {
+    uint32_t bins = 1U << piece.digit_bits;
     for (uint32_t pass = 0; pass < piece.passes; pass++)
-        for (uint32_t bin = threadIdx.x; bin < bins; bin += SORT_THREADS)
+        for (uint32_t bin = threadIdx.x - WARP; bin < bins; bin += WRITERS)
             if (uint32_t count = memory.keys[pass * bins + bin])
                 atomicAdd(piece.histogram(space, pass) + bin, count);
 }
@@ -180,7 +115,8 @@ __device__ void read_previous_pass(const GroupSpace &space, SortMemory &memory, 
     SortTile tile(piece.count);
     uint32_t buffer = (piece.passes - pass) % 2, at = threadIdx.x / WARP * tile.per_thread * WARP + lane_id();
     uint32_t span = min(tile.count, at + tile.per_thread * WARP - lane_id());
-    const uint32_t *rows = space.rows[buffer] + piece.start + at, *sources = space.sources[buffer] + piece.start + at;
+    const uint32_t *rows = space.rows[buffer] + piece.input.start + at,
+                   *sources = space.sources[buffer] + piece.input.start + at;
     Items values;
 #pragma unroll
     for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++) {
@@ -191,17 +127,35 @@ __device__ void read_previous_pass(const GroupSpace &space, SortMemory &memory, 
 }
 
 /* The buffers alternate so that the last pass writes buffer 0. */
-__device__ void write_out(const GroupSpace &space, const SortMemory &memory, const Piece &piece, uint32_t pass) {
-    uint32_t buffer = (piece.passes - 1 - pass) % 2, dropped = pass + 1 == piece.passes ? piece.rows : EB_NO_ROW;
-    uint32_t *rows = space.rows[buffer], *sources = space.sources[buffer];
-    uint32_t count = piece.count, start = piece.start;
+__device__ void write_items(const GroupSpace &space, const SortMemory &memory, const Piece &piece, uint32_t zero) {
+    constexpr uint32_t IN_FLIGHT = 6;
     bool alone = piece.tiles == 1;
+    uint32_t pass = alone ? piece.passes - 1 : piece.stage - 1, count = piece.count, start = 0;
+    if (alone) { // the plan leaves a segment empty if the batch is bad
+        start = space.starts[piece.segment];
+        count = min(count, space.starts[piece.segment + 1] - start);
+    }
+    uint32_t buffer = (piece.passes - 1 - pass) % 2, dropped = pass + 1 == piece.passes ? piece.input.rows : EB_NO_ROW;
+    uint32_t *rows = space.rows[buffer], *sources = space.sources[buffer];
     Digit digit = piece.digit(pass);
-#pragma unroll 4
-    for (uint32_t at = threadIdx.x; at < count; at += SORT_THREADS) {
-        uint32_t key = memory.keys[at], to = at + (alone ? start : memory.bin_shifts[digit.of(key)]);
-        rows[to] = key == dropped ? EB_NO_ROW : key;
-        sources[to] = memory.values[at];
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x - WARP; first < count; first += IN_FLIGHT * WRITERS) {
+        uint32_t keys[IN_FLIGHT], values[IN_FLIGHT], shifts[IN_FLIGHT];
+#pragma unroll
+        for (uint32_t i = 0; i < IN_FLIGHT; i++) {
+            uint32_t at = min(first + i * WRITERS, count - 1);
+            keys[i] = memory.keys[at];
+            values[i] = memory.values[at];
+            shifts[i] = alone ? start : memory.bin_shifts[digit.of(keys[i])];
+        }
+        uint32_t end = eb_bits_of(after_loads(eb_float_of(count), shifts, zero));
+#pragma unroll
+        for (uint32_t i = 0; i < IN_FLIGHT; i++) {
+            if (uint32_t at = first + i * WRITERS; at < end) {
+                rows[at + shifts[i]] = keys[i] == dropped ? EB_NO_ROW : keys[i];
+                sources[at + shifts[i]] = values[i];
+            }
+        }
     }
 }
 
@@ -214,126 +168,175 @@ __device__ void await_stage(const GroupSpace &space, const Piece &piece, uint32_
     __syncthreads();
 }
 
-/* Stage 0 is the histograms, and stage p + 1 pass p, whose last tile clears its histogram. The second warp does this,
- * while the first draws the next job. */
-__device__ void finish_stage(const GroupSpace &space, const Piece &piece, uint32_t stage) {
-    uint32_t *counter = piece.finished(space, stage), *histogram = piece.histogram(space, max(stage, 1U) - 1);
-    uint32_t tiles = piece.tiles, bins = stage > 0 ? 1U << piece.digit_bits : 0, finished = 0;
-    __syncthreads();
-    if (threadIdx.x / WARP != 1 || tiles == 1)
-        return;
+/* One warp, once the block has written. A pass's last tile clears its histogram. */
+__device__ void finish_stage(const GroupSpace &space, const Piece &piece) {
+    uint32_t finished = 0;
     if (lane_id() == 0) {
         __threadfence();
-        finished = atomicAdd(counter, 1U) + 1;
+        finished = atomicAdd(piece.finished(space, piece.stage), 1U) + 1;
     }
-    if (__shfl_sync(ALL_LANES, finished, 0) == tiles)
-        for (uint32_t bin = lane_id(); bin < bins; bin += WARP)
-            histogram[bin] = 0;
+    if (__shfl_sync(ALL_LANES, finished, 0) == piece.tiles && piece.stage > 0)
+        for (uint32_t bin = lane_id(); bin < 1U << piece.digit_bits; bin += WARP)
+            piece.histogram(space, piece.stage - 1)[bin] = 0;
 }
 
-/* The first warp draws jobs until one has work, and returns its stage, or EB_NO_ROW when none is left. */
-__device__ uint32_t draw_job(const GroupJob &group, Piece &drawn) {
+/* The first pass of a segment's first tile, as far as the plan has no say. */
+__device__ void open_segment(const Job &job, uint32_t index, Piece &piece) {
+    const eb_segment &segment = job.segments[index];
+    const eb_table &table = job.tables[segment.table];
+    uint32_t feature = job.members[segment.first_member], dropped = largest_key(table, segment, job.skip_bad_indices);
+    uint32_t start = job.offset(feature * job.batch.size), end = job.offset((feature + 1) * job.batch.size);
+    piece.input = {segment.first_member, segment.member_count, 0, feature, start, start, end, table.rows, dropped};
+    piece.segment = index;
+    piece.stage = piece.tiles = 1;
+    piece.passes = divide_up(bit_width(dropped), SORT_DIGIT_BITS);
+    piece.digit_bits = divide_up(bit_width(dropped), piece.passes);
+}
+
+/* A segment that has one member and fits one tile is sorted by the block of its number, while the plan is being made.
+ */
+__device__ bool take_own_job(const GroupJob &group, Piece &piece) {
+    const Job &job = group.job;
+    if (blockIdx.x >= group.own_jobs)
+        return false;
+    open_segment(job, blockIdx.x, piece);
+    piece.count = piece.input.feature_end - piece.input.feature_start;
+    return piece.input.member_count == 1 && piece.count > 0 && piece.count <= group.lone_items &&
+           !job.tables[job.segments[blockIdx.x].table].frozen;
+}
+
+/* Returns whether there is work in it. `tile` counts from the first segment's, and is EB_NO_ROW for a lone one. */
+__device__ bool take_job(const GroupJob &group, uint32_t segment, uint32_t tile, uint32_t stage, Piece &piece) {
+    const GroupSpace &space = group.space;
+    uint32_t start = space.starts[segment], count = space.starts[segment + 1] - start;
+    uint32_t first_tile = space.sort_tiles[segment], tiles = space.sort_tiles[segment + 1] - first_tile;
+    open_segment(group.job, segment, piece);
+    piece.input.start = piece.segment_start = start;
+    piece.count = count;
+    if (tile == EB_NO_ROW)
+        return count > 0 && tiles == 0 && (segment >= group.own_jobs || piece.input.member_count > 1);
+    piece.stage = stage;
+    piece.first_tile = first_tile;
+    piece.tile = tile - first_tile;
+    piece.tiles = tiles;
+    piece.histograms = start / group.lone_items; // such segments start further apart than that
+    uint32_t per_tile = round_up(divide_up(count, tiles), SORT_THREADS), skipped = piece.tile * per_tile;
+    piece.input.start += skipped;
+    piece.input.first_position += skipped;
+    piece.count = min(per_tile, count - skipped);
+    return stage <= piece.passes;
+}
+
+/* What the first lane's call returns. */
+template <class Body>
+__device__ __forceinline__ uint32_t by_first_lane(Body body) {
+    return __shfl_sync(ALL_LANES, lane_id() == 0 ? (uint32_t)body() : 0, 0);
+}
+
+/* A whole warp draws jobs until one has work. */
+__device__ void draw_job(const GroupJob &group, Piece &piece) {
     const GroupSpace &space = group.space;
     uint32_t segments = group.job.segment_count, all_tiles = space.sort_tiles[segments];
     for (;;) {
-        uint32_t number = __shfl_sync(ALL_LANES, lane_id() == 0 ? atomicAdd(&space.plan->next_job, 1U) : 0, 0);
+        uint32_t number = by_first_lane([&] { return atomicAdd(&space.plan->next_job, 1U); });
         if (number >= segments + all_tiles * (group.passes + 1))
-            return EB_NO_ROW;
-        bool alone = number < segments;
-        uint32_t stage = alone ? 1 : (number - segments) / all_tiles,
-                 tile = alone ? 0 : (number - segments) % all_tiles;
-        Piece piece;
-        piece.segment = alone ? number : range_of(space.sort_tiles, segments, tile);
-        piece.first_tile = space.sort_tiles[piece.segment];
-        piece.tiles = max(space.sort_tiles[piece.segment + 1] - piece.first_tile, 1U);
-        piece.tile = alone ? 0 : tile - piece.first_tile;
-        piece.segment_start = space.starts[piece.segment];
-        uint32_t count = space.starts[piece.segment + 1] - piece.segment_start;
-        uint32_t per_tile = round_up(divide_up(count, piece.tiles), SORT_THREADS);
-        piece.start = piece.segment_start + piece.tile * per_tile;
-        piece.count = min(per_tile, count - piece.tile * per_tile);
-        const eb_segment &segment = group.job.segments[piece.segment];
-        const eb_table &table = group.job.tables[segment.table];
-        uint32_t bits = bit_width(largest_key(table, segment, group.job.skip_bad_indices));
-        piece.rows = table.rows;
-        piece.passes = divide_up(bits, SORT_DIGIT_BITS);
-        piece.digit_bits = divide_up(bits, piece.passes);
-        if (count == 0 || stage > piece.passes || alone != (piece.tiles == 1))
-            continue;
-        if (lane_id() == 0)
-            drawn = piece;
-        return stage;
+            break;
+        uint32_t segment = number, tile = EB_NO_ROW, stage = 0;
+        if (number >= segments) {
+            stage = (number - segments) / all_tiles;
+            tile = (number - segments) % all_tiles;
+            segment = range_of(space.sort_tiles, segments, tile);
+        }
+        if (by_first_lane([&] { return take_job(group, segment, tile, stage, piece); }))
+            return;
+    }
+    if (lane_id() == 0)
+        piece.stage = EB_NO_ROW;
+}
+
+/* Leaves a job's result in shared memory. It ends with a barrier, after which the piece is free. */
+__device__ __forceinline__ void run_job(const GroupJob &group, SortMemory &memory, const Piece &piece) {
+    const GroupSpace &space = group.space;
+    SortTile tile(piece.count);
+    bool alone = piece.tiles == 1;
+    Items keys = {};
+    if (alone && group.job.pooled)
+        prefetch_offsets(group.job, piece.input.feature);
+    if (piece.stage <= 1)
+        read_keys(group, piece.input, tile, memory.values, keys);
+    if (piece.stage == 0)
+        return count_digits(space, memory, piece, keys);
+    uint32_t pass = piece.stage - 1, passes = piece.passes;
+    if (pass == 0)
+        read_values(group, piece.input, tile, memory.values);
+    if (!alone)
+        await_stage(space, piece, pass);
+    if (pass > 0)
+        read_previous_pass(space, memory, piece, pass, keys);
+    for (;; pass++) {
+        BinPair bins = sort_by_digit(memory, tile, piece.digit(pass), keys, [&](uint32_t counts) {
+            if (!alone)
+                *piece.status(space, pass) = OF_TILE | as_status(counts);
+        });
+        if (!alone)
+            return place_bins(space, memory, piece, pass, bins);
+        if (pass + 1 == passes)
+            return;
+        tile.each([&](uint32_t i, uint32_t at) { keys[i] = memory.keys[at]; });
     }
 }
 
 __global__ void __launch_bounds__(SORT_THREADS, 2) sort_kernel(const __grid_constant__ GroupJob group) {
     extern __shared__ uint4 sort_memory[];
-    __shared__ Piece piece;
+    __shared__ Piece piece, done;
     SortMemory &memory = *reinterpret_cast<SortMemory *>(sort_memory);
-    const GroupSpace &space = group.space;
-    await_previous_kernel();
-    for (;;) {
-        if (threadIdx.x < WARP) {
-            uint32_t stage = draw_job(group, piece);
-            if (threadIdx.x == 0)
-                memory.stage = stage;
-        }
+    if (threadIdx.x < WARP && !by_first_lane([&] { return take_own_job(group, piece); })) {
+        await_previous_kernel();
+        draw_job(group, piece);
+    }
+    __syncthreads();
+    while (piece.stage != EB_NO_ROW) {
+        if (threadIdx.x == WARP)
+            done = piece;
+        __syncwarp(); // or the compiler no longer sees that what follows is the same for every lane
+        run_job(group, memory, piece);
+        await_previous_kernel();
+        if (threadIdx.x < WARP)
+            draw_job(group, piece);
+        else if (done.stage == 0)
+            write_counts(group.space, memory, done);
+        else
+            write_items(group.space, memory, done, group.job.zero);
         __syncthreads();
-        uint32_t stage = memory.stage;
-        if (stage == EB_NO_ROW)
-            return;
-        const eb_segment &segment = group.job.segments[piece.segment];
-        SortTile tile(piece.count);
-        bool alone = piece.tiles == 1;
-        Items keys = {};
-        if (stage <= 1)
-            read_keys(group, segment, piece.start, tile, keys);
-        if (stage == 0) {
-            count_digits(space, memory, piece, keys);
-            finish_stage(space, piece, 0);
-            continue;
-        }
-        uint32_t pass = stage - 1;
-        if (pass == 0)
-            read_values(group, segment, piece.start, tile, memory.values);
-        if (!alone)
-            await_stage(space, piece, pass);
-        if (pass > 0)
-            read_previous_pass(space, memory, piece, pass, keys);
-        for (;; pass++) {
-            BinPair bins = sort_by_digit(memory, tile, piece.digit(pass), keys, [&](uint32_t counts) {
-                if (!alone)
-                    *piece.status(space, pass) = OF_TILE | as_status(counts);
-            });
-            if (!alone)
-                place_bins(space, memory, piece, pass, bins);
-            if (!alone || pass + 1 == piece.passes)
-                break;
-            tile.each([&](uint32_t i, uint32_t at) { keys[i] = memory.keys[at]; });
-        }
-        write_out(space, memory, piece, pass);
-        finish_stage(space, piece, stage);
+        if (threadIdx.x / WARP == 1 && done.tiles > 1)
+            finish_stage(group.space, done);
+        __syncwarp();
     }
 }
 
 } // namespace
 
-eb_error group(const eb_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream) {
+eb_error group(const eb_lookup *lookup, const eb_batch *batch, eb_event *forward_gate, void *stream) {
     const eb_model &model = *lookup->model;
-    GroupJob job = {Job(*lookup, *batch), workspace_of(*lookup).group, SumTiling(*lookup),
-                    sort_tile_items(model.device), 0};
+    SortTiling sorting(model.device);
+    uint32_t ids = batch->index_count, most_blocks = sort_blocks(model.device, forward_gate != nullptr);
+    GroupJob job = {Job(*lookup, *batch), workspace_of(*lookup).group, SumTiling(*lookup), sorting.lone_items,
+                    sorting.tile_items(ids, lookup->segment_count, most_blocks)};
     uint32_t keys = 0;
     for (uint32_t i = 0; i < lookup->segment_count; i++) {
         const eb_segment &segment = lookup->host_segments[i];
         keys |= largest_key(model.host_tables[segment.table], segment, model.skip_bad_indices);
     }
     job.passes = divide_up(bit_width(keys), SORT_DIGIT_BITS);
-    uint32_t tiles = lookup->segment_count + batch->index_count / job.tile_items;
+    uint32_t blocks = std::min(lookup->segment_count + ids / job.tile_items, most_blocks);
+    job.own_jobs = batch->size > 0 ? std::min(blocks, lookup->segment_count) : 0;
     Grid plan = early_grid(model.device, 1);
-    Grid sort = early_grid(model.device, std::min(tiles, sort_blocks(model.device, beside_forward)), SORT_THREADS,
-                           offsetof(SortMemory, values) + job.tile_items * sizeof(uint32_t));
-    plan.urgent = sort.urgent = beside_forward; // which would fill the device
+    Grid sort = early_grid(model.device, blocks, SORT_THREADS,
+                           offsetof(SortMemory, values) + job.lone_items * sizeof(uint32_t));
+    plan.urgent = sort.urgent = forward_gate != nullptr; // the forward would fill the device
     EB_CUDA_TRY(launch(plan_kernel, plan, stream, job));
+    if (forward_gate && sorts_first(model.device, ids))
+        EB_CUDA_TRY(event_record(forward_gate, stream));
     return launch(sort_kernel, sort, stream, job);
 }
 

@@ -10,7 +10,18 @@ struct GroupJob {
     Job job;
     GroupSpace space;
     SumTiling tiling;
-    uint32_t tile_items, passes;
+    uint32_t lone_items, tile_items; // a segment of up to the first is one tile; a larger one has tiles of the second
+    uint32_t passes;
+    uint32_t own_jobs; // the leading segments that have a block of their number
+};
+
+/* Where a tile's items lie in the batch. */
+struct TileInput {
+    uint32_t first_member, member_count;
+    uint32_t start;                   // with several members: in the unsorted list
+    uint32_t feature, first_position; // with one
+    uint32_t feature_start, feature_end;
+    uint32_t rows, dropped; // the key of padding
 };
 
 /* Padding, and skipped ids, get the key `rows`. Where there are none, that key's bit is not sorted. */
@@ -23,48 +34,62 @@ __device__ __forceinline__ const uint32_t *low_half(const void *array, eb_dtype 
     return static_cast<const uint32_t *>(array) + (at << (dtype == EB_I64));
 }
 
-/* Calls body(feature, first, end, to_position) for each feature that has items [first, end) of the tile, which starts
- * at `start` in the unsorted list. Item `at` is at position at + to_position. */
+/* Calls body(feature, first, end, to_position) for each feature that has items [first, end) of the tile. Item `at` is
+ * at position at + to_position. A segment of one member needs nothing from the plan. */
 template <class Body>
-__device__ __forceinline__ void each_feature(const GroupJob &group, const eb_segment &segment, uint32_t start,
-                                             uint32_t count, Body body) {
+__device__ __forceinline__ void each_feature(const GroupJob &group, const TileInput &input, uint32_t count, Body body) {
     const uint32_t *starts = group.space.member_starts;
-    uint32_t member = segment.first_member + range_of(starts + segment.first_member, segment.member_count, start);
-    for (; starts[member] < start + count; member++) {
-        uint32_t feature = group.job.members[member];
-        body(feature, max(starts[member], start) - start, min(starts[member + 1] - start, count),
-             group.job.offset(feature * group.job.batch.size) + start - starts[member]);
+    uint32_t start = input.start,
+             member = input.first_member + range_of(starts + input.first_member, input.member_count, start);
+    for (uint32_t first = 0, end = count; first < count; first = end, member++) {
+        uint32_t feature = input.feature, to_position = input.first_position;
+        if (input.member_count > 1) {
+            feature = group.job.members[member];
+            end = min(starts[member + 1] - start, count);
+            to_position = group.job.offset(feature * group.job.batch.size) + start - starts[member];
+        }
+        body(feature, first, end, to_position);
     }
 }
 
-__device__ __forceinline__ void read_keys(const GroupJob &group, const eb_segment &segment, uint32_t start,
-                                          const SortTile &tile, Items &keys) {
+/* The keys pass through `staged`, each in its own thread's place. A thread with few items repeats its last, so that
+ * no test stands between the loads. */
+__device__ __forceinline__ void read_keys(const GroupJob &group, const TileInput &input, const SortTile &tile,
+                                          uint32_t *staged, Items &keys) {
     const Job &job = group.job;
-    const eb_table &table = job.tables[segment.table];
-    uint32_t rows = table.rows, dropped = largest_key(table, segment, job.skip_bad_indices);
-#pragma unroll
-    for (uint32_t &key : keys)
-        key = PAST_THE_END;
-    auto read = [&](uint32_t feature, uint32_t first, uint32_t end, uint32_t shift) {
-        uint32_t padding = job.features[feature].padding, at = threadIdx.x / WARP * tile.per_thread * WARP + lane_id();
-        uint32_t span = min(end, at + tile.per_thread * WARP - lane_id());
-        auto is_mine = [&](uint32_t i) { return at + i * WARP >= first && at + i * WARP < span; };
-#pragma unroll
-        for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++)
-            if (is_mine(i))
-                keys[i] = *low_half(job.batch.indices, job.batch.index_dtype, at + shift + i * WARP);
+    uint32_t warp_start = threadIdx.x / WARP * tile.per_thread * WARP;
+    each_feature(group, input, tile.count, [&](uint32_t feature, uint32_t first, uint32_t end, uint32_t shift) {
+        uint32_t padding = job.features[feature].padding, dropped = input.dropped;
+        uint32_t from = max(first, warp_start), to = min(end, warp_start + tile.per_thread * WARP);
+        uint32_t at = from + (lane_id() - from) % WARP;
+        if (at >= to)
+            return;
+        auto id = [&](uint32_t item) { return low_half(job.batch.indices, job.batch.index_dtype, shift + item); };
+        uint32_t last = (to - 1 - at) / WARP * WARP;
+        Items ids;
 #pragma unroll
         for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++)
-            if (is_mine(i) && (keys[i] >= rows || keys[i] == padding))
-                keys[i] = dropped;
+            ids[i] = *id(at + min(i * WARP, last));
+        uint32_t rows = eb_bits_of(after_loads(eb_float_of(input.rows), ids, job.zero));
+#pragma unroll
+        for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++)
+            staged[at + min(i * WARP, last)] = ids[i] >= rows || ids[i] == padding ? dropped : ids[i];
         if (job.skip_bad_indices && job.batch.index_dtype == EB_I64) {
-#pragma unroll
-            for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++)
-                if (is_mine(i) && low_half(job.batch.indices, EB_I64, at + shift + i * WARP)[1] != 0)
-                    keys[i] = dropped;
+#pragma unroll 4
+            for (uint32_t item = at; item < to; item += WARP)
+                staged[item] = id(item)[1] != 0 ? dropped : staged[item];
         }
-    };
-    each_feature(group, segment, start, tile.count, read);
+    });
+    tile.each([&](uint32_t i, uint32_t item) { keys[i] = item < tile.count ? staged[item] : PAST_THE_END; });
+}
+
+/* Of a feature's first bags, so that they arrive while its ids are read. */
+__device__ __forceinline__ void prefetch_offsets(const Job &job, uint32_t feature) {
+    constexpr uint32_t PER_THREAD = 16, PER_SECTOR = 4;
+    uint32_t size = job.batch.size, first = PER_THREAD * threadIdx.x;
+    if (first < size)
+        for (uint32_t i = 0; i < PER_THREAD; i += PER_SECTOR)
+            prefetch(low_half(job.batch.offsets, job.batch.offset_dtype, feature * size + min(first + i, size)));
 }
 
 /* Marks each bag's first item in the tile, and the first of each warp's items that it covers, with 1 + the bag.
@@ -85,10 +110,8 @@ __device__ inline void mark_bags(const Job &job, uint32_t *marks, const SortTile
         uint32_t starts[IN_FLIGHT] = {}, ends[IN_FLIGHT] = {};
 #pragma unroll
         for (uint32_t i = 0; i < IN_FLIGHT; i++) {
-            if (sample + i * SORT_THREADS < high) {
-                starts[i] = offset(sample + i * SORT_THREADS);
-                ends[i] = offset(sample + i * SORT_THREADS + 1);
-            }
+            starts[i] = offset(min(sample + i * SORT_THREADS, high));
+            ends[i] = offset(min(sample + i * SORT_THREADS + 1, high));
         }
 #pragma unroll
         for (uint32_t i = 0; i < IN_FLIGHT; i++) {
@@ -102,15 +125,44 @@ __device__ inline void mark_bags(const Job &job, uint32_t *marks, const SortTile
     }
 }
 
-__device__ __forceinline__ void read_values(const GroupJob &group, const eb_segment &segment, uint32_t start,
-                                            const SortTile &tile, uint32_t *values) {
+/* If the tile's bags all have their feature's mean length, an item's bag follows from its position. */
+__device__ __forceinline__ bool read_even_bags(const Job &job, const TileInput &input, const SortTile &tile,
+                                               uint32_t *values) {
+    constexpr uint32_t IN_FLIGHT = 8;
+    uint32_t size = job.batch.size, start = input.feature_start, ids = input.feature_end - start, length = ids / size;
+    if (input.member_count > 1 || length * size != ids || length > UINT16_MAX)
+        return false;
+    uint32_t skipped = input.first_position - start, first_bag = input.feature * size;
+    uint32_t first = skipped / length, end = (skipped + tile.count - 1) / length + 1, differences = 0;
+#pragma unroll 1
+    for (uint32_t sample = first + threadIdx.x; sample <= end; sample += IN_FLIGHT * SORT_THREADS) {
+        uint32_t samples[IN_FLIGHT], offsets[IN_FLIGHT];
+#pragma unroll
+        for (uint32_t i = 0; i < IN_FLIGHT; i++) {
+            samples[i] = min(sample + i * SORT_THREADS, end);
+            offsets[i] = *low_half(job.batch.offsets, job.batch.offset_dtype, first_bag + samples[i]);
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < IN_FLIGHT; i++)
+            differences |= offsets[i] ^ (start + samples[i] * length);
+    }
+    if (__syncthreads_or(differences != 0))
+        return false;
+    /* Exact, as an item is less than 2^17 from its tile's first bag's start. */
+    float reciprocal = 1 / (float)length, lead = (float)(skipped - first * length) + 0.5F;
+    tile.each(
+        [&](uint32_t, uint32_t at) { values[at] = first_bag + first + (uint32_t)(((float)at + lead) * reciprocal); });
+    return true;
+}
+
+__device__ __forceinline__ void read_values(const GroupJob &group, const TileInput &input, const SortTile &tile,
+                                            uint32_t *values) {
     const Job &job = group.job;
-    if (job.pooled) {
+    if (job.pooled && !read_even_bags(job, input, tile, values)) {
         tile.each([&](uint32_t, uint32_t at) { values[at] = 0; });
-        each_feature(group, segment, start, tile.count,
-                     [&](uint32_t feature, uint32_t first, uint32_t end, uint32_t shift) {
-                         mark_bags(job, values, tile, feature, first, end, shift);
-                     });
+        each_feature(group, input, tile.count, [&](uint32_t feature, uint32_t first, uint32_t end, uint32_t shift) {
+            mark_bags(job, values, tile, feature, first, end, shift);
+        });
         __syncthreads();
         uint32_t carried = 1;
         tile.each([&](uint32_t, uint32_t at) {
@@ -122,7 +174,7 @@ __device__ __forceinline__ void read_values(const GroupJob &group, const eb_segm
         });
     }
     if (job.by_position)
-        each_feature(group, segment, start, tile.count, [&](uint32_t, uint32_t first, uint32_t end, uint32_t shift) {
+        each_feature(group, input, tile.count, [&](uint32_t, uint32_t first, uint32_t end, uint32_t shift) {
             tile.each([&](uint32_t, uint32_t at) {
                 if (at < first || at >= end)
                     return;

@@ -35,6 +35,15 @@ __host__ __device__ constexpr T round_up(T count, uint32_t unit) {
     return divide_up(count, unit) * unit;
 }
 
+/* At least 1. */
+__host__ __device__ inline uint32_t bit_width(uint32_t value) {
+#ifdef __CUDA_ARCH__
+    return 32 - __clz(value | 1);
+#else
+    return 32 - __builtin_clz(value | 1);
+#endif
+}
+
 struct Grid {
     dim3 blocks;
     unsigned threads = BLOCK;

@@ -10,6 +10,7 @@ namespace eb {
 #define EB_OPERATION(name) std::remove_pointer_t<decltype(eb_backend::name)> name
 
 EB_OPERATION(capture_of);
+EB_OPERATION(event_record);
 EB_OPERATION(store);
 EB_OPERATION(initialize);
 EB_OPERATION(lookup_bytes);

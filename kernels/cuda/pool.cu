@@ -101,15 +101,10 @@ __device__ __forceinline__ bool stage_bags(const PoolJob &pool, Stage<General> &
                 int32_t from = (int32_t)start - share.first_position, to = (int32_t)end - share.first_position;
                 empty = from == to;
                 uneven |= to - from != 1;
-                Mark mark = {bag, (uint32_t)min(to, (int32_t)share.ids + 1), from >= 0};
+                uint32_t mark_end = min(to, (int32_t)share.ids + 1);
                 to = min(to, (int32_t)share.ids);
-                for (int32_t at = max(from, 0); at < to;
-                     at += to - from == 1 ? 1 : share.stretch - at % share.stretch) {
-                    uint32_t word;
-                    memcpy(&word, &mark, sizeof word);
-                    atomicExch(reinterpret_cast<uint32_t *>(&stage.marks[at]), word); // bad bags may overlap
-                    mark.first = false;
-                }
+                for (int32_t at = max(from, 0); at < to; at += to - from == 1 ? 1 : share.stretch - at % share.stretch)
+                    atomicExch(&stage.marks[at].word, Mark::of(bag, mark_end, at == from).word); // bad bags may overlap
             } else {
                 note_fault(pool.space, EB_FAULT_OFFSET, share.first_bag + bag);
                 stage.bad_offsets = true;
@@ -124,9 +119,9 @@ __device__ __forceinline__ void walk(const PoolJob &pool, Stage<true> &stage, co
                                      bool /*one_hot*/) {
     with_type(table.dtype, [&](auto type) {
         if (share.feature.pooling == EB_MAX)
-            walk_share<decltype(type), false, true, true>(pool, stage, share, table);
+            walk_share<decltype(type), MAXIMUM, true>(pool, stage, share, table);
         else
-            walk_share<decltype(type), true, false, true>(pool, stage, share, table);
+            walk_share<decltype(type), WEIGHTED, true>(pool, stage, share, table);
     });
 }
 
@@ -135,9 +130,11 @@ __device__ __forceinline__ void walk(const PoolJob &pool, Stage<false> &stage, c
     with_narrow_type(share.dtype, [&](auto type) {
         using T = decltype(type);
         if (pool.job.batch.weights)
-            walk_share<T, true, false, false>(pool, stage, share, table);
-        else if (!one_hot || share.feature.pooling != EB_SUM)
-            walk_share<T, false, false, false>(pool, stage, share, table);
+            walk_share<T, WEIGHTED, false>(pool, stage, share, table);
+        else if (stage.has_padding || share.feature.pooling != EB_SUM || (!one_hot && sizeof(T) > 2))
+            walk_share<T, UNWEIGHTED, false>(pool, stage, share, table);
+        else if (!one_hot)
+            walk_share<T, sizeof(T) == 2 ? BARE_SUM : UNWEIGHTED, false>(pool, stage, share, table);
         else
             with_narrow_type(pool.output.dtype, [&](auto out) { copy_share<T, decltype(out)>(pool, stage, share); });
     });
@@ -145,7 +142,7 @@ __device__ __forceinline__ void walk(const PoolJob &pool, Stage<false> &stage, c
 
 /* The general form adds max, f64, and rows or outputs that are not plain. It sums in the same order. */
 template <bool General>
-__global__ void __launch_bounds__(BLOCK, General ? 3 : POOL_BLOCKS_PER_SM)
+__global__ void __launch_bounds__(BLOCK, General ? GENERAL_POOL_BLOCKS_PER_SM : POOL_BLOCKS_PER_SM)
     pool_kernel(const __grid_constant__ PoolJob pool) {
     __shared__ Stage<General> stage;
     __shared__ Share staged;
@@ -157,7 +154,7 @@ __global__ void __launch_bounds__(BLOCK, General ? 3 : POOL_BLOCKS_PER_SM)
         if (lane_id() == 0)
             stage.cuts[threadIdx.x / WARP] = cut;
         if (threadIdx.x == 0)
-            stage.bad_offsets = false;
+            stage.has_padding = stage.bad_offsets = false;
     }
     __syncthreads();
     const Cut &from = stage.cuts[0], &to = stage.cuts[1];
@@ -179,12 +176,16 @@ __global__ void __launch_bounds__(BLOCK, General ? 3 : POOL_BLOCKS_PER_SM)
         const eb_table &table = job.tables[share.feature.table];
         bool drops = job.batch.index_dtype == EB_I64 ? stage_ids<uint64_t>(pool, stage, share, table)
                                                      : stage_ids<uint32_t>(pool, stage, share, table);
+        if (drops)
+            stage.has_padding = true;
+        if (threadIdx.x < Stage<General>::WINDOW)
+            stage.places[share.ids + threadIdx.x] = 0;
         share.dim = table.dim;
         share.dtype = table.dtype;
         share.rows = table.weights;
         share.pitch = (uint32_t)table.stride * eb_dtype_size(table.dtype);
         share.lanes = lanes_for(table.dim, table.dtype == EB_F32 ? 4 : table.dtype == EB_F64 ? 2 : 8);
-        share.stretch = round_up(divide_up(share.ids * share.lanes, BLOCK), 4);
+        share.stretch = pool_stretch(share.ids, share.lanes);
         if (General || job.batch.weights)
             stage_weights(job.batch, stage, share, table.dtype);
         bool uneven = stage_bags(pool, stage, share, bags);
@@ -192,7 +193,7 @@ __global__ void __launch_bounds__(BLOCK, General ? 3 : POOL_BLOCKS_PER_SM)
             staged = share;
             next_bag = bag + bags;
         }
-        bool one_hot = !__syncthreads_or(drops || uneven);
+        bool one_hot = !__syncthreads_or(uneven);
         if (!stage.bad_offsets && staged.ids > 0)
             walk(pool, stage, staged, job.tables[staged.feature.table], one_hot);
         bag = next_bag;

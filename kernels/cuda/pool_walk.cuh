@@ -45,9 +45,23 @@ struct Pooled {
 
 /* Stands at the first id of each bag, and of each stretch: a piece of a bag starts there. */
 struct Mark {
-    uint32_t bag : 14;  // within the share
-    uint32_t end : 16;  // of the bag, or one past the share's ids if it goes on
-    uint32_t first : 2; // 1 if the bag starts here
+    uint32_t word;
+
+    static __device__ Mark of(uint32_t bag, uint32_t end, bool first) {
+        return {end << 16 | bag << 1 | first};
+    }
+    /* Within the share. */
+    __device__ uint32_t bag() const {
+        return (word & 0xffffU) >> 1;
+    }
+    /* Of the bag, or one past the share's ids if it goes on. */
+    __device__ uint32_t end() const {
+        return word >> 16;
+    }
+    /* The bag starts here. */
+    __device__ bool first() const {
+        return word & 1;
+    }
 };
 
 /* One feature's share of a tile, in shared memory. */
@@ -55,7 +69,7 @@ template <bool General>
 struct alignas(16) Stage {
     static constexpr uint32_t WINDOW = General ? 4 : POOL_ROWS_IN_FLIGHT;
 
-    uint32_t places[STAGE_CAPACITY + WINDOW]; // EB_NO_ROW for padding
+    uint32_t places[STAGE_CAPACITY + WINDOW]; // EB_NO_ROW for padding; a window of row 0 follows the last
     union alignas(16) {
         float narrow[STAGE_CAPACITY + WINDOW];
         double wide[General ? STAGE_CAPACITY + WINDOW : 1];
@@ -63,7 +77,8 @@ struct alignas(16) Stage {
     Mark marks[STAGE_CAPACITY];
     alignas(8) char heads[BLOCK * sizeof(Pooled<float, 8, General>)]; // each stretch's part of an earlier bag
     Cut cuts[2];
-    bool bad_offsets; // the marks cannot be trusted
+    bool bad_offsets;     // the marks cannot be trusted
+    uint32_t has_padding; // this share or an earlier one of the tile
 };
 
 struct Share {
@@ -75,8 +90,12 @@ struct Share {
     const void *rows;
 };
 
-template <class T, bool Weighted, bool Max, bool General>
+/* A bare sum has no weights, no mean and no padding. */
+enum Walk { BARE_SUM, UNWEIGHTED, WEIGHTED, MAXIMUM };
+
+template <class T, Walk Kind, bool General>
 struct Walker {
+    static constexpr bool Weighted = Kind == WEIGHTED, Max = Kind == MAXIMUM;
     static constexpr int N = 16 / sizeof(T);
     static constexpr int WINDOW = Weighted && N == 8 ? 4 : Stage<General>::WINDOW; // as registers allow
     using Real = SumOf<T>;
@@ -104,7 +123,7 @@ struct Walker {
                 pool.space.winners[(size_t)sample * pool.job.width + share.feature.column + column + i] =
                     sum.positions[Max ? i : 0];
         }
-        if (!Max && share.feature.pooling == EB_MEAN) {
+        if (!Max && Kind != BARE_SUM && share.feature.pooling == EB_MEAN) {
             divisor = sum.positions[0];
             if (column == 0)
                 pool.space.bag_counts[share.first_bag + bag] = divisor;
@@ -179,6 +198,14 @@ struct Walker {
         return end;
     }
 
+    __device__ void end_piece(Sum &sum, Mark mark) const {
+        if (mark.first())
+            write(sum, mark.bag());
+        else
+            heads()[threadIdx.x] = sum;
+        sum.clear();
+    }
+
     /* The groups of a warp stay in step: each turn, every group adds one window, and some finish a bag.
      * Returns the mark of the stretch's last piece, whose sum is left in `sum` if its bag goes on. */
     __device__ Mark walk_stretch(Sum &sum, uint32_t at, uint32_t end) const {
@@ -189,17 +216,50 @@ struct Walker {
         while (__any_sync(ALL_LANES, at < end)) {
             if (at >= end)
                 continue;
-            at = add_window(sum, base, pitch, at, min(end, (uint32_t)mark.end));
-            if (at != mark.end && (at != end || mark.first))
+            at = add_window(sum, base, pitch, at, min(end, mark.end()));
+            if (at != mark.end() && (at != end || mark.first()))
                 continue;
-            if (mark.first)
-                write(sum, mark.bag);
-            else
-                heads()[threadIdx.x] = sum;
-            sum.clear();
+            end_piece(sum, mark);
             if (at < end)
                 mark = stage.marks[at];
         }
+        return mark;
+    }
+
+    /* walk_stretch for a bare sum. Its windows take no notice of bags, so each is full and needs no tests to load. */
+    __device__ Mark stream_stretch(Sum &sum, uint32_t at, uint32_t end) const {
+        if (at >= end)
+            return {};
+        const T *base = static_cast<const T *>(share.rows) + (column < share.dim ? column : 0);
+        uint32_t pitch = share.pitch;
+        Mark mark = stage.marks[at];
+#pragma unroll 1
+        for (; at < end; at += WINDOW) {
+            auto places = *reinterpret_cast<const Vector<uint32_t, WINDOW> *>(&stage.places[at]);
+            Packed<T, N> rows[WINDOW];
+#pragma unroll
+            for (int i = 0; i < WINDOW; i++)
+                rows[i] = load_whole<T, N>(advance(base, places.at[i], pitch));
+            float one = after_loads(1, rows, pool.job.zero);
+            uint32_t left = end - at, left_in_bag = mark.end() - at;
+#pragma unroll
+            for (uint32_t i = 0; i < WINDOW; i++) {
+                if (i > 0 && i >= left)
+                    continue;
+                Vector<Real, N> row = widen<T, N>(rows[i]);
+#pragma unroll
+                for (int j = 0; j < N; j++)
+                    sum.values[j] = i == 0 ? fma(one, row.at[j], sum.values[j]) : sum.values[j] + row.at[j];
+                if (i + 1 != left_in_bag)
+                    continue;
+                end_piece(sum, mark);
+                if (i + 1 < left)
+                    mark = stage.marks[at + i + 1];
+                left_in_bag = mark.end() - at;
+            }
+        }
+        if (mark.end() > end && !mark.first())
+            end_piece(sum, mark);
         return mark;
     }
 
@@ -215,18 +275,22 @@ struct Walker {
             Sum sum;
             sum.clear();
             uint32_t end = min((group + 1) * share.stretch, share.ids);
-            Mark last = walk_stretch(sum, group * share.stretch, end);
+            Mark last;
+            if constexpr (Kind == BARE_SUM)
+                last = stream_stretch(sum, group * share.stretch, end);
+            else
+                last = walk_stretch(sum, group * share.stretch, end);
             __syncthreads();
-            if (last.first && last.end > end) {
-                append_heads(sum, group + 1, last.end);
-                if (last.end <= share.ids)
-                    write(sum, last.bag);
+            if (last.first() && last.end() > end) {
+                append_heads(sum, group + 1, last.end());
+                if (last.end() <= share.ids)
+                    write(sum, last.bag());
                 else
                     hand_on(sum, false);
             }
-            if (group == 0 && !stage.marks[0].first) {
+            if (group == 0 && !stage.marks[0].first()) {
                 sum.clear();
-                append_heads(sum, 0, stage.marks[0].end);
+                append_heads(sum, 0, stage.marks[0].end());
                 hand_on(sum, true);
             }
             if ((column / (WARP * N) + gridDim.y) * WARP * N >= share.dim)
@@ -236,11 +300,11 @@ struct Walker {
     }
 };
 
-template <class T, bool Weighted, bool Max, bool General>
+template <class T, Walk Kind, bool General>
 __device__ __forceinline__ void walk_share(const PoolJob &pool, Stage<General> &stage, const Share &share,
                                            const eb_table &table) {
     if (blockIdx.y * WARP * (16 / sizeof(T)) < share.dim)
-        Walker<T, Weighted, Max, General>{pool, stage, share, table}.walk();
+        Walker<T, Kind, General>{pool, stage, share, table}.walk();
 }
 
 /* When every bag holds one id there is nothing to add, and a lane can have several bags in flight. */

@@ -19,6 +19,7 @@ struct Rules;
         EB_RULE(decayed_gradient, suffix)                                                                              \
         EB_RULE(next_first, suffix)                                                                                    \
         EB_RULE(next_second, suffix)                                                                                   \
+        EB_RULE(quotient, suffix)                                                                                      \
         EB_RULE(rate, suffix)                                                                                          \
         EB_RULE(next_weight, suffix)                                                                                   \
     }
@@ -98,7 +99,8 @@ struct RowUpdate {
     __device__ Real row_rate(Destination row, Real moment, Real squares, uint32_t lanes, bool keeps) const {
         if (!eb_is_rowwise(rule))
             return update.lr;
-        moment = Rule::next_second(&update, moment, group_sum(squares, lanes) / (Real)max(table.dim, 1U));
+        moment =
+            Rule::next_second(&update, moment, Rule::quotient(group_sum(squares, lanes), (Real)max(table.dim, 1U)));
         if (keeps)
             *row_moment_of<Real>(table, row.row) = moment;
         return Rule::rate(&update, moment);

@@ -146,12 +146,6 @@ void event_destroy(eb_event *event) {
     *event = {};
 }
 
-eb_error event_record(eb_event *event, void *stream) {
-    event->capture = capture_of(stream);
-    event->recorded = true;
-    return as_error(cudaEventRecord(static_cast<cudaEvent_t>(event->handle), static_cast<cudaStream_t>(stream)));
-}
-
 eb_error event_wait(const eb_event *event, void *stream) {
     if (!event->recorded || event->capture != capture_of(stream))
         return nullptr;
@@ -201,6 +195,12 @@ uint64_t capture_of(void *stream) {
     unsigned long long id = 0;
     cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &id);
     return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+}
+
+eb_error event_record(eb_event *event, void *stream) {
+    event->capture = capture_of(stream);
+    event->recorded = true;
+    return as_error(cudaEventRecord(static_cast<cudaEvent_t>(event->handle), static_cast<cudaStream_t>(stream)));
 }
 
 } // namespace eb

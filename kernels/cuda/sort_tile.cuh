@@ -21,7 +21,6 @@ struct SortMemory {
     uint32_t keys[SORT_KEY_WORDS]; // also each warp's 16-bit bin counts, while the keys are in registers
     uint32_t bin_shifts[SORT_BINS];
     BinScan::TempStorage scan;
-    uint32_t stage;
     uint32_t values[SORT_THREADS * SORT_MAX_ITEMS]; // last: a smaller tile allocates less of it
 };
 
@@ -54,12 +53,14 @@ struct SortTile {
     }
 };
 
-/* A vote per bit is faster than __match_any_sync, which takes a turn per distinct value. */
+/* A vote per bit is faster than __match_any_sync, which takes a turn per distinct value. The bits are spread over two
+ * bytes, since ptxas unpacks a byte's bits into predicates all at once, and fails if it runs out of them. */
 template <uint32_t Bits>
-__device__ __forceinline__ uint32_t lanes_with_same(uint32_t value) {
-    uint32_t differing = 0;
+__device__ __forceinline__ uint32_t lanes_with_same(uint32_t digit) {
+    uint32_t differing = 0, value = digit + (digit >> 5) * (256 - 32);
 #pragma unroll
-    for (uint32_t bit = 0; bit < Bits; bit++) {
+    for (uint32_t i = 0; i < Bits; i++) {
+        uint32_t bit = i < 5 ? i : i + 3;
 #ifdef __CUDA_ARCH__
         uint32_t others;
         asm volatile("{ .reg .pred set; .reg .b32 masked; and.b32 masked, %1, %2; setp.ne.u32 set, masked, 0;"
@@ -74,11 +75,11 @@ __device__ __forceinline__ uint32_t lanes_with_same(uint32_t value) {
     return ~differing;
 }
 
+/* Turns each item's bin into its rank among the warp's items of that bin. */
 template <uint32_t Bits>
-__device__ __forceinline__ void rank_in_warp(const SortTile &tile, Digit digit, uint16_t *counts, const Items &keys,
-                                             Items &ranks) {
+__device__ __forceinline__ void rank_in_warp(const SortTile &tile, uint16_t *counts, Items &ranks) {
     tile.each([&](uint32_t i, uint32_t) {
-        uint32_t bin = digit.of(keys[i]), peers = lanes_with_same<Bits>(bin);
+        uint32_t bin = ranks[i], peers = lanes_with_same<Bits>(bin);
         ranks[i] = counts[bin] + __popc(peers & lanes_below());
         __syncwarp();
         if (peers >> lane_id() == 1)
@@ -104,13 +105,16 @@ __device__ __forceinline__ BinPair sort_by_digit(SortMemory &memory, const SortT
     for (uint32_t word = lane_id(); word < words; word += WARP)
         warp_words[word] = 0;
     __syncwarp();
-    Items ranks = {};
+    Items ranks;
+#pragma unroll
+    for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++)
+        ranks[i] = digit.of(keys[i]);
     if (digit.bits <= 7)
-        rank_in_warp<7>(tile, digit, counts, keys, ranks);
+        rank_in_warp<7>(tile, counts, ranks);
     else if (digit.bits <= 8)
-        rank_in_warp<8>(tile, digit, counts, keys, ranks);
+        rank_in_warp<8>(tile, counts, ranks);
     else
-        rank_in_warp<SORT_DIGIT_BITS>(tile, digit, counts, keys, ranks);
+        rank_in_warp<SORT_DIGIT_BITS>(tile, counts, ranks);
     __syncthreads();
 
     BinPair bins = {0, 0};

@@ -119,9 +119,8 @@ __device__ __forceinline__ void update_lean_rows(const StepJob &job, const eb_op
             squares += sum_of_squares(quad);
         }
         if (rowwise) {
-            /* Idle groups get plain numbers, which keep the warp off the slow paths of sqrt and division. */
             float moment = eb_next_second_f32(&update, __shfl_sync(ALL_LANES, my_moment, lane),
-                                              group_sum(real ? squares : 1, lanes) / (float)dim);
+                                              eb_quotient_f32(group_sum(squares, lanes), (float)dim));
             uint32_t index = __shfl_sync(ALL_LANES, mine.row, lane);
             if (real && column == 0)
                 moments[index * moment_stride] = moment;

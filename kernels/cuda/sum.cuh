@@ -3,26 +3,55 @@
 
 #include "kernels/cuda/choice.cuh"
 #include "kernels/cuda/sum_narrow.cuh"
+#include "kernels/cuda/sum_seams.cuh"
 #include "kernels/cuda/sum_wide.cuh"
 
 namespace eb {
 
-template <class Ending>
-eb_error launch_plain(const SumJob &sum, const Ending &ending, const Grid &grid, void *stream) {
-    eb_dtype dtype = sum.incoming.gradient.dtype;
-    return launch(dtype == EB_F32   ? sum_narrow_kernel<Ending, float>
-                  : dtype == EB_F16 ? sum_narrow_kernel<Ending, F16>
-                                    : sum_narrow_kernel<Ending, BF16>,
-                  grid, stream, sum, ending);
+/* A backward's launches for one kind of row. */
+struct SumLaunch {
+    SumJob sum;
+    const eb_device &device;
+    uint32_t tiles;
+    bool closes; // no other kind follows
+    void *stream;
+};
+
+template <RowKind Kind, class Ending>
+eb_error launch_seams(const SumLaunch &call, const Ending &ending) {
+    uint32_t blocks = std::min(call.tiles / (BLOCK / WARP) + 1, call.device.processors * Ending::BLOCKS_PER_SM);
+    return launch(sum_seams_kernel<Ending, Kind>, early_grid(call.device, blocks), call.stream, call.sum, ending,
+                  call.tiles, call.closes);
 }
 
 template <class Ending>
-using PlainLaunch = eb_error (*)(const SumJob &, const Ending &, const Grid &, void *);
+eb_error launch_wide(const SumLaunch &call, const Ending &ending) {
+    Grid grid = early_grid(call.device, divide_up(call.tiles, BLOCK / WARP));
+    EB_CUDA_TRY(launch(sum_wide_kernel<Ending>, grid, call.stream, call.sum, ending, call.tiles));
+    return launch_seams<WIDE>(call, ending);
+}
+
+template <class Ending, class G>
+eb_error launch_narrow(const SumLaunch &call, const Ending &ending) {
+    EB_CUDA_TRY(
+        launch(sum_narrow_kernel<Ending, G>, early_grid(call.device, call.tiles), call.stream, call.sum, ending));
+    return launch_seams<NARROW>(call, ending);
+}
+
+template <class Ending>
+eb_error launch_plain(const SumLaunch &call, const Ending &ending) {
+    eb_dtype dtype = call.sum.incoming.gradient.dtype;
+    return dtype == EB_F32   ? launch_narrow<Ending, float>(call, ending)
+           : dtype == EB_F16 ? launch_narrow<Ending, F16>(call, ending)
+                             : launch_narrow<Ending, BF16>(call, ending);
+}
+
+template <class Ending>
+using PlainLaunch = eb_error (*)(const SumLaunch &, const Ending &);
 
 template <class Ending>
 eb_error sum_rows(const eb_lookup &lookup, const Workspace &space, const eb_batch &batch, const eb_matrix &gradient,
                   const Ending &ending, void *stream, PlainLaunch<Ending> plain = launch_plain<Ending>) {
-    const eb_device &device = lookup.model->device;
     SumJob sum = {Job(lookup, batch), Incoming(lookup, space.forward, gradient), space.group, space.sum,
                   4U * eb_dtype_size(gradient.dtype)};
     SumForms forms = sum_forms(lookup, batch, gradient, stream);
@@ -30,17 +59,10 @@ eb_error sum_rows(const eb_lookup &lookup, const Workspace &space, const eb_batc
         if (!forms.present[kind])
             continue;
         uint32_t tiles = SumTiling(lookup).most_tiles(kind, batch.index_count, lookup.segment_count);
-        if (kind == WIDE) {
-            EB_CUDA_TRY(launch(sum_wide_kernel<Ending>, early_grid(device, divide_up(tiles, BLOCK / WARP)), stream, sum,
-                               ending, tiles));
-        } else if (forms.plain) {
-            EB_CUDA_TRY(plain(sum, ending, early_grid(device, tiles), stream));
-        } else {
-            EB_CUDA_TRY(launch(sum_narrow_kernel<Ending, void>, early_grid(device, tiles), stream, sum, ending));
-        }
-        uint32_t warps = tiles + divide_up(lookup.segment_count, WARP);
-        EB_CUDA_TRY(launch(sum_seams_kernel<Ending>, early_grid(device, divide_up(warps, BLOCK / WARP)), stream, sum,
-                           ending, tiles, kind == WIDE || !forms.present[WIDE]));
+        SumLaunch call = {sum, lookup.model->device, tiles, kind == WIDE || !forms.present[WIDE], stream};
+        EB_CUDA_TRY(kind == WIDE  ? launch_wide(call, ending)
+                    : forms.plain ? plain(call, ending)
+                                  : (launch_narrow<Ending, void>(call, ending)));
     }
     return nullptr;
 }

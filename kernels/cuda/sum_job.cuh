@@ -1,9 +1,9 @@
 /* Summing by row: what its kernels share. Each is a template over an ending, which takes a row's summed gradient:
  *
- *   Ending::Rows<Real, Whole> rows = ending.open<Real, Whole>(sum, segment, step)     once per table
+ *   Ending::Rows<Real, Whole> rows = ending.open<Real, Whole>(sum, segment, table, step)     once per table
  *   Destination to = rows.claim(row, entry)          one thread, once per row
- *   rows.fetch(held, to, column, lanes)              loads that need not wait for the sum
- *   rows.finish(held, to, column, lanes, sum, real)  the whole warp, sums in registers
+ *   rows.fetch(held, to, lane)                       loads that need not wait for the sum
+ *   rows.finish(held, to, lane, sum, real)           the whole warp, sums in registers
  *   rows.apply(to, lanes, real, gradient)            the whole warp, sums in memory
  *   ending.close(table)                              once per table that is not frozen, if the batch is good */
 #pragma once
@@ -20,45 +20,61 @@ struct SumJob {
     uint32_t quad_bytes; // of the incoming gradient; as a constant it would compile to shifts and carries
 };
 
-/* A stretch of one segment's sorted occurrences. */
-struct SumTile {
-    uint32_t segment, segment_start, segment_end, start, count;
-    uint32_t only_feature; // EB_NO_ROW if several features share the table
+/* The quads of a narrow row that a lane holds. */
+struct LanePlace {
+    uint32_t first_column, lanes, dim;
+
+    __device__ uint32_t column(int quad) const {
+        return first_column + quad * 4 * lanes;
+    }
+    __device__ bool has(int quad) const {
+        return column(quad) < dim;
+    }
 };
 
-/* A whole warp. The count is 0 if there is no such tile, or the batch is bad. */
+/* A stretch of one segment's sorted occurrences. */
+struct SumTile : SummedSegment {
+    uint32_t segment, segment_start, segment_end, start, count;
+};
+
+/* A whole warp. The count is 0 if there is no such tile, or the batch is bad. The table may have been frozen since. */
 __device__ inline SumTile find_tile(const SumJob &sum, RowKind kind, uint32_t index) {
     const Job &job = sum.job;
     const uint32_t *first_tiles = sum.group.sum_tiles[kind];
-    uint32_t stretch = sum.group.plan->stretch, faulted = *job.faulted, tiles = first_tiles[job.segment_count];
-    SumTile tile = {range_of(first_tiles, job.segment_count, index)};
-    if (faulted || index >= tiles)
-        return tile;
-    const eb_segment &segment = job.segments[tile.segment];
-    tile.segment_start = sum.group.starts[tile.segment];
-    tile.segment_end = sum.group.starts[tile.segment + 1];
-    tile.only_feature = segment.member_count == 1 ? job.members[segment.first_member] : EB_NO_ROW;
-    const eb_table &table = job.tables[segment.table];
-    uint32_t size = sum_tile(kind, table.dim, stretch);
-    tile.start = tile.segment_start + (index - first_tiles[tile.segment]) * size;
-    tile.count = table.frozen ? 0 : min(size, tile.segment_end - tile.start);
+    uint32_t faulted = *job.faulted, tiles = first_tiles[job.segment_count];
+    uint32_t segment = range_of(first_tiles, job.segment_count, index);
+    SumTile tile = {sum.group.summed[segment], segment, sum.group.starts[segment], sum.group.starts[segment + 1]};
+    tile.start = tile.segment_start + (index - first_tiles[segment]) * tile.tile_size;
+    tile.count = faulted || index >= tiles ? 0 : min(tile.tile_size, tile.segment_end - tile.start);
     return tile;
 }
 
 /* One lane's sorted entry, and how it stands to its neighbours. Padding equals nothing. */
 struct Entry {
-    uint32_t row, source;
-    bool follows_same, precedes_same;
+    uint32_t row, source, row_before, row_after;
+
+    __device__ bool follows_same() const {
+        return row == row_before && row != EB_NO_ROW;
+    }
+    __device__ bool precedes_same() const {
+        return row == row_after && row != EB_NO_ROW;
+    }
 };
 
+/* Only loads, so that several entries can be on their way at once. */
 __device__ __forceinline__ Entry read_entry(const SumJob &sum, const SumTile &tile, uint32_t item) {
-    if (item >= tile.count)
-        return {EB_NO_ROW, 0, false, false};
-    const uint32_t *rows = sum.group.rows[0];
-    uint32_t at = tile.start + item, row = rows[at];
-    uint32_t before = at > tile.segment_start ? rows[at - 1] : EB_NO_ROW;
-    uint32_t after = at + 1 < tile.segment_end ? rows[at + 1] : EB_NO_ROW;
-    return {row, sum.group.sources[0][at], row == before && row != EB_NO_ROW, row == after && row != EB_NO_ROW};
+    Entry entry = {EB_NO_ROW, 0, EB_NO_ROW, EB_NO_ROW};
+    uint32_t at = tile.start + item;
+    const uint32_t *row = sum.group.rows[0] + at;
+    if (item < tile.count) {
+        entry.row = *row;
+        entry.source = sum.group.sources[0][at];
+    }
+    if (item < tile.count && at > tile.segment_start)
+        entry.row_before = row[-1];
+    if (item < tile.count && at + 1 < tile.segment_end)
+        entry.row_after = row[1];
+    return entry;
 }
 
 /* The first entry of the segment whose row is at least `row`. */
@@ -101,16 +117,16 @@ struct PutsQuads {
     struct Held {};
 
     template <int Quads>
-    __device__ void fetch(Held<Quads> &, Destination, uint32_t, uint32_t) const {}
+    __device__ void fetch(Held<Quads> &, Destination, LanePlace) const {}
 
     template <int Quads>
-    __device__ void finish(const Held<Quads> &, Destination to, uint32_t column, uint32_t lanes,
-                           Quad<Real> (&sums)[Quads], bool real) const {
+    __device__ void finish(const Held<Quads> &, Destination to, LanePlace lane, Quad<Real> (&sums)[Quads],
+                           bool real) const {
         const Rows &rows = static_cast<const Rows &>(*this);
 #pragma unroll
-        for (int quad = 0; quad < Quads; quad++, column += 4 * lanes)
-            if (real && column < rows.dim)
-                rows.put(to, column, sums[quad]);
+        for (int quad = 0; quad < Quads; quad++)
+            if (real && lane.has(quad))
+                rows.put(to, lane.column(quad), sums[quad]);
     }
 
     template <class Gradient>

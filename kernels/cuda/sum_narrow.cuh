@@ -33,21 +33,22 @@ struct Span {
     }
 };
 
+constexpr uint32_t ROUNDS = SUM_MAX_TILE / BLOCK; // of staging
 constexpr uint32_t SHORT_PIECE = SUM_ROWS_IN_FLIGHT - 1;
 
 template <class Ending, bool Plain>
 struct NarrowMemory {
     std::conditional_t<Plain, PlainSource, Source<float>> sources[SUM_MAX_TILE];
-    Destination
-        destinations[SUM_MAX_TILE]; // long pieces from the front, so that a warp gets like ones; short from the back
+    /* Long pieces from the front, so that a warp gets like ones; short ones from the back. */
+    Destination destinations[SUM_MAX_TILE];
     Span spans[SUM_MAX_TILE];
     Quad<float> heads[2][BLOCK], tails[2][BLOCK]; // each stretch's first and last piece, if their rows go beyond it
     uint16_t tail_pieces[BLOCK];                  // per stretch: 1 + where its tail is listed, or 0
-    bool head_ends_row[BLOCK];
-    uint32_t long_pieces, short_pieces;
-    bool follows_tile;
-    bool by_bag;         // a source follows from its bag alone, as bag * stride + first_quad
-    uint32_t first_quad; // wraps around
+    uint32_t going_on[BLOCK / WARP + 1];          // a bit per stretch: its head is all of it, and the row goes on
+    uint32_t long_pieces, short_pieces, next_piece;
+    bool follows_tile, frozen;
+    bool usual;         // one feature, under sum or mean, with f32 weights or none
+    eb_feature feature; // if usual
     SumTile tile;
     typename Ending::template Rows<float, Plain> rows;
 };
@@ -70,6 +71,9 @@ struct NarrowSum {
     }
     __device__ uint32_t column(int quad) const {
         return 4 * (lane() + quad * lanes);
+    }
+    __device__ LanePlace place() const {
+        return {column(0), lanes, dim};
     }
     __device__ uint32_t listed_at(uint32_t piece) const {
         return piece < long_pieces ? piece : SUM_MAX_TILE - 1 - (piece - long_pieces);
@@ -126,11 +130,16 @@ struct NarrowSum {
                       [&](auto type) { gather_as<decltype(type), Rows>(sums, first, count); });
     }
 
-    /* The groups take the listed pieces in turn. */
+    __device__ uint32_t next_piece(uint32_t shift) const {
+        uint32_t drawn = lane_id() == 0 ? atomicAdd(&memory.next_piece, WARP >> shift) : 0;
+        return __shfl_sync(ALL_LANES, drawn, 0) + (BLOCK >> shift) + (lane_id() >> shift);
+    }
+
+    /* A warp that is done draws the next pieces on the list. */
     __device__ void sum_pieces() const {
         uint32_t shift = __ffs(lanes) - 1;
 #pragma unroll 1
-        for (uint32_t piece = threadIdx.x >> shift; piece - (lane_id() >> shift) < pieces; piece += BLOCK >> shift) {
+        for (uint32_t piece = threadIdx.x >> shift; piece - (lane_id() >> shift) < pieces; piece = next_piece(shift)) {
             Span span = piece < pieces ? memory.spans[listed_at(piece)] : Span{Span::ABSENT};
             Quad<float> sums[Quads] = {};
             uint32_t first = span.first(), left = span.count();
@@ -142,7 +151,7 @@ struct NarrowSum {
             Held held = {};
             if (span.joins() == 0) {
                 to = memory.destinations[listed_at(piece)];
-                memory.rows.fetch(held, to, column(0), lanes);
+                memory.rows.fetch(held, to, place());
             }
             if (__any_sync(ALL_LANES, left > 1))
                 gather<ROWS - 1>(sums, first, left);
@@ -155,20 +164,22 @@ struct NarrowSum {
                     slots[quad][(span.first() >> stretch_shift) * lanes + lane()] = sums[quad];
             }
             if (__any_sync(ALL_LANES, span.joins() == 0))
-                memory.rows.finish(held, to, column(0), lanes, sums, span.joins() == 0);
+                memory.rows.finish(held, to, place(), sums, span.joins() == 0);
         }
     }
 
     /* Adds the heads from `stretch` on, and returns whether the row ends in this tile. */
     __device__ bool add_heads(Quad<float> (&sums)[Quads], uint32_t stretch) const {
-        bool ended = false;
-        for (; !ended && stretch << stretch_shift < memory.tile.count; stretch++) {
+        uint32_t last = stretch, stretches = ((memory.tile.count - 1) >> stretch_shift) + 1, stops;
+        while ((stops = ~memory.going_on[last / WARP] >> last % WARP) == 0)
+            last = round_up(last + 1, WARP);
+        last += __ffs(stops) - 1;
+#pragma unroll 4
+        for (; stretch < min(last + 1, stretches); stretch++)
 #pragma unroll
             for (int quad = 0; quad < Quads; quad++)
                 add_to(sums[quad], memory.heads[quad][stretch * lanes + lane()]);
-            ended = memory.head_ends_row[stretch];
-        }
-        return ended;
+        return last < stretches;
     }
 
     __device__ void hand_on(const Quad<float> (&sums)[Quads], Quad<float> *slot) const {
@@ -178,8 +189,7 @@ struct NarrowSum {
                 slot[column(quad) / 4] = sums[quad];
     }
 
-    /* Group g finishes the row that starts in stretch g and leaves it. The last group also passes on the tile's head.
-     */
+    /* Group g finishes the row that starts in stretch g and leaves it. The last also passes on the tile's head. */
     __device__ void join_pieces() const {
         uint32_t stretch = threadIdx.x >> (__ffs(lanes) - 1), tail = memory.tail_pieces[stretch];
         SumSeam &seam = sum.space.seams[blockIdx.x];
@@ -192,7 +202,7 @@ struct NarrowSum {
         Held held = {};
         bool finishes = false;
         if (tail) {
-            memory.rows.fetch(held, to, column(0), lanes);
+            memory.rows.fetch(held, to, place());
 #pragma unroll
             for (int quad = 0; quad < Quads; quad++)
                 sums[quad] = memory.tails[quad][threadIdx.x];
@@ -203,7 +213,7 @@ struct NarrowSum {
             }
         }
         if (__any_sync(ALL_LANES, finishes))
-            memory.rows.finish(held, to, column(0), lanes, sums, finishes);
+            memory.rows.finish(held, to, place(), sums, finishes);
     }
 
     __device__ void run() const {
@@ -217,10 +227,10 @@ struct NarrowSum {
 template <class Memory>
 __device__ __forceinline__ void list_pieces(Memory &memory, const Entry &entry, uint32_t item, uint32_t stretch_shift) {
     uint32_t in_stretch = item & ((1U << stretch_shift) - 1);
-    bool real = entry.row != EB_NO_ROW, starts = real && (in_stretch == 0 || !entry.follows_same);
-    uint32_t stops = __ballot_sync(ALL_LANES, !entry.precedes_same || in_stretch + 1 == 1U << stretch_shift);
+    bool real = entry.row != EB_NO_ROW, starts = real && (in_stretch == 0 || !entry.follows_same());
+    uint32_t stops = __ballot_sync(ALL_LANES, !entry.precedes_same() || in_stretch + 1 == 1U << stretch_shift);
     uint32_t count = __ffs(stops >> lane_id());
-    bool precedes = __ballot_sync(ALL_LANES, entry.precedes_same) >> (lane_id() + count - 1) & 1;
+    bool precedes = __ballot_sync(ALL_LANES, entry.precedes_same()) >> (lane_id() + count - 1) & 1;
     uint32_t longs = __ballot_sync(ALL_LANES, starts && count > SHORT_PIECE);
     uint32_t shorts = __ballot_sync(ALL_LANES, starts) & ~longs, base = 0;
     if (lane_id() < 2)
@@ -231,11 +241,12 @@ __device__ __forceinline__ void list_pieces(Memory &memory, const Entry &entry, 
         return;
     at = is_short ? SUM_MAX_TILE - 1 - at : at;
     memory.spans[at] =
-        Span::of(item, count, (entry.follows_same ? Span::FOLLOWS : 0) | (precedes ? Span::PRECEDES : 0));
+        Span::of(item, count, (entry.follows_same() ? Span::FOLLOWS : 0) | (precedes ? Span::PRECEDES : 0));
     if (item == 0)
-        memory.follows_tile = entry.follows_same;
-    if (entry.follows_same) {
-        memory.head_ends_row[item >> stretch_shift] = !precedes;
+        memory.follows_tile = entry.follows_same();
+    if (entry.follows_same()) {
+        if (uint32_t stretch = item >> stretch_shift; precedes)
+            atomicOr(&memory.going_on[stretch / WARP], 1U << stretch % WARP);
         return;
     }
     memory.destinations[at] = memory.rows.claim(entry.row, memory.tile.start + item);
@@ -245,37 +256,48 @@ __device__ __forceinline__ void list_pieces(Memory &memory, const Entry &entry, 
 
 template <class Ending, bool Plain>
 __device__ __forceinline__ void stage_tile(const SumJob &sum, NarrowMemory<Ending, Plain> &memory,
-                                           const eb_table &table, uint32_t stretch_shift) {
-    constexpr uint32_t ROUNDS = SUM_MAX_TILE / BLOCK;
+                                           const Entry (&entries)[ROUNDS], uint32_t stretch_shift) {
     const SumTile &tile = memory.tile;
     uint32_t count = tile.count;
-    Entry entries[ROUNDS] = {};
+    auto stage = [&](uint32_t round, const Source<float> &source) {
+        if constexpr (Plain)
+            memory.sources[round * BLOCK + threadIdx.x] = {(uint32_t)(source.at / 4), source.factor};
+        else
+            memory.sources[round * BLOCK + threadIdx.x] = source;
+    };
+    if (memory.usual) {
+        const Job &job = sum.job;
+        uint32_t bags[ROUNDS], counts[ROUNDS];
+        float factors[ROUNDS];
+        auto each = [&](auto body) {
 #pragma unroll
-    for (uint32_t round = 0; round < ROUNDS; round++)
-        if (round * BLOCK < count)
-            entries[round] = read_entry(sum, tile, round * BLOCK + threadIdx.x);
-    if (Plain && memory.by_bag) {
-        uint32_t stride = (uint32_t)(sum.incoming.gradient.stride / 4), first_quad = memory.first_quad;
-#pragma unroll
-        for (uint32_t round = 0; round < ROUNDS; round++)
-            if constexpr (Plain)
+            for (uint32_t round = 0; round < ROUNDS; round++)
                 if (round * BLOCK < count)
-                    memory.sources[round * BLOCK + threadIdx.x] = {entries[round].source * stride + first_quad,
-                                                                   (float)sum.incoming.scale};
-    } else {
-        Source<float> sources[ROUNDS] = {};
-#pragma unroll
-        for (uint32_t round = 0; round < ROUNDS; round++)
-            if (round * BLOCK < count && entries[round].row != EB_NO_ROW)
-                sources[round] = source_of<float>(sum, tile, entries[round], !Plain && table.scale_grad_by_freq);
+                    body(round, entries[round].row != EB_NO_ROW);
+        };
 #pragma unroll
         for (uint32_t round = 0; round < ROUNDS; round++) {
-            if constexpr (Plain)
-                memory.sources[round * BLOCK + threadIdx.x] = {(uint32_t)(sources[round].at / 4),
-                                                               sources[round].factor};
-            else
-                memory.sources[round * BLOCK + threadIdx.x] = sources[round];
+            bool weighted = job.by_position && entries[round].row != EB_NO_ROW;
+            bags[round] = weighted ? sum.group.bag_of[entries[round].source] : entries[round].source;
+            factors[round] = weighted ? static_cast<const float *>(job.batch.weights)[entries[round].source] : 1;
         }
+        if (memory.feature.pooling == EB_MEAN) {
+#pragma unroll
+            for (uint32_t round = 0; round < ROUNDS; round++)
+                counts[round] = entries[round].row != EB_NO_ROW ? sum.incoming.bag_counts[bags[round]] : 1;
+            each([&](uint32_t round, bool) { factors[round] /= (float)counts[round]; });
+        }
+        uint32_t first_bag = tile.only_feature * job.batch.size, column = memory.feature.column;
+        each([&](uint32_t round, bool) {
+            stage(round, {(bags[round] - first_bag) * sum.incoming.gradient.stride + column,
+                          factors[round] * (float)sum.incoming.scale, EB_NO_ROW});
+        });
+    } else {
+#pragma unroll
+        for (uint32_t round = 0; round < ROUNDS; round++)
+            if (entries[round].row != EB_NO_ROW)
+                stage(round, source_of<float>(sum, tile, entries[round],
+                                              !Plain && sum.job.tables[tile.table].scale_grad_by_freq));
     }
 #pragma unroll
     for (uint32_t round = 0; round < ROUNDS; round++)
@@ -285,73 +307,94 @@ __device__ __forceinline__ void stage_tile(const SumJob &sum, NarrowMemory<Endin
 
 /* One thread. */
 template <class Ending, bool Plain>
-__device__ __forceinline__ void open_tile(const SumJob &sum, const Ending &ending, NarrowMemory<Ending, Plain> &memory,
-                                          const SumTile &tile) {
+__device__ __forceinline__ void open_tile(const SumJob &sum, const Ending &ending,
+                                          NarrowMemory<Ending, Plain> &memory) {
     const Job &job = sum.job;
-    const eb_table &table = job.tables[job.segments[tile.segment].table];
-    memory.tile = tile;
-    sum.space.seams[blockIdx.x] = {{EB_NO_ROW, 0}, tile.segment, false, table.steps + 1};
-    if (tile.count == 0)
-        return;
-    memory.long_pieces = memory.short_pieces = 0;
-    memory.follows_tile = memory.by_bag = false;
-    if (tile.only_feature != EB_NO_ROW && !job.by_position) {
-        const eb_feature &feature = job.features[tile.only_feature];
-        memory.by_bag = feature.pooling == EB_SUM;
-        memory.first_quad =
-            feature.column / 4 - tile.only_feature * job.batch.size * (uint32_t)(sum.incoming.gradient.stride / 4);
-    }
-    memory.rows = ending.template open<float, Plain>(sum, tile.segment, table.steps + 1);
+    const SumTile &tile = memory.tile;
+    const eb_table &table = job.tables[tile.table];
+    int64_t step = table.steps + 1;
+    memory.frozen = table.frozen;
+    memory.rows = ending.template open<float, Plain>(sum, tile.segment, tile.table, step);
+    sum.space.seams[blockIdx.x] = {{EB_NO_ROW, 0}, tile.segment, tile.table, tile.dim, false, step};
 }
 
-/* An ending may ask for copies of the kernel's loop with the usual lane counts as constants. */
+/* One thread. */
+template <class Memory>
+__device__ __forceinline__ void open_lists(const SumJob &sum, Memory &memory) {
+    const Job &job = sum.job;
+    const SumTile &tile = memory.tile;
+    memory.long_pieces = memory.short_pieces = memory.next_piece = 0;
+    memory.follows_tile = memory.usual = false;
+    if (tile.only_feature != EB_NO_ROW) {
+        memory.feature = job.features[tile.only_feature];
+        memory.usual = (!job.by_position || (job.pooled && job.batch.weights && job.batch.weight_dtype == EB_F32)) &&
+                       !job.tables[tile.table].scale_grad_by_freq;
+    }
+}
+
+/* An ending may ask for copies of the kernel's loop with the usual dims as constants. */
 template <class Ending>
 constexpr bool IS_LEAN = false;
 
 template <class Ending, class G>
-__global__ void __launch_bounds__(BLOCK, std::is_void_v<G> ? 2 : Ending::BLOCKS_PER_SM)
+__global__ void __launch_bounds__(BLOCK, std::is_void_v<G> ? 3 : Ending::BLOCKS_PER_SM)
     sum_narrow_kernel(const __grid_constant__ SumJob sum, const __grid_constant__ Ending ending) {
     constexpr bool PLAIN = !std::is_void_v<G>;
     __shared__ NarrowMemory<Ending, PLAIN> memory;
     memory.tail_pieces[threadIdx.x] = 0;
+    if (threadIdx.x <= BLOCK / WARP)
+        memory.going_on[threadIdx.x] = 0;
     await_previous_kernel();
     if (threadIdx.x < WARP) {
         SumTile tile = find_tile(sum, NARROW, blockIdx.x);
         if (threadIdx.x == 0)
-            open_tile(sum, ending, memory, tile);
+            memory.tile = tile;
     }
     __syncthreads();
-    if (memory.tile.count == 0)
+    if (memory.tile.count == 0) {
+        if (threadIdx.x == 0)
+            sum.space.seams[blockIdx.x] = {{EB_NO_ROW, 0}};
         return;
-    const eb_segment &segment = sum.job.segments[memory.tile.segment];
-    const eb_table &table = sum.job.tables[segment.table];
-    uint32_t dim = table.dim, lanes = sum_lanes(dim);
-    uint32_t stretch_shift = __ffs(sum_tile(NARROW, dim, sum.group.plan->stretch) * lanes / BLOCK) - 1;
-    stage_tile(sum, memory, table, stretch_shift);
+    }
+    Entry entries[ROUNDS];
+#pragma unroll
+    for (uint32_t round = 0; round < ROUNDS; round++)
+        entries[round] = read_entry(sum, memory.tile, round * BLOCK + threadIdx.x);
+    if (threadIdx.x == 0)
+        open_tile(sum, ending, memory);
+    if (threadIdx.x == WARP)
+        open_lists(sum, memory);
     bool whole = true;
     if constexpr (PLAIN) {
         __syncthreads();
     } else {
-        for (uint32_t i = threadIdx.x; i < segment.member_count; i += BLOCK)
+        const eb_segment &segment = sum.job.segments[memory.tile.segment];
+        for (uint32_t i = BLOCK - 1 - threadIdx.x; i < segment.member_count; i += BLOCK)
             whole &= is_aligned(sum.incoming.gradient,
-                                sum.job.features[sum.job.members[segment.first_member + i]].column, dim, 4);
+                                sum.job.features[sum.job.members[segment.first_member + i]].column, memory.tile.dim, 4);
         whole = __syncthreads_and(whole);
     }
+    if (memory.frozen)
+        return;
+    uint32_t dim = memory.tile.dim, lanes = sum_lanes(dim);
+    uint32_t stretch_shift = __ffs(memory.tile.tile_size * lanes / BLOCK) - 1;
+    stage_tile(sum, memory, entries, stretch_shift);
+    __syncthreads();
     uint32_t long_pieces = memory.long_pieces, pieces = long_pieces + memory.short_pieces;
-    auto run = [&](auto quads, uint32_t group_lanes) {
-        NarrowSum<Ending, G, decltype(quads)::value>{sum,           memory,      dim,    group_lanes,
-                                                     stretch_shift, long_pieces, pieces, whole}
+    auto run = [&](auto quads, uint32_t row_dim, uint32_t group_lanes) {
+        NarrowSum<Ending, G, decltype(quads)::value>{sum,           memory,      row_dim, group_lanes,
+                                                     stretch_shift, long_pieces, pieces,  whole}
             .run();
     };
     using Two = std::integral_constant<int, 2>;
     if (sum_quads(dim) == 1)
-        run(std::integral_constant<int, 1>{}, lanes);
-    else if (IS_LEAN<Ending> && lanes == 16)
-        run(Two{}, 16);
-    else if (IS_LEAN<Ending> && lanes == 8)
-        run(Two{}, 8);
+        run(std::integral_constant<int, 1>{}, dim, lanes);
+    else if (IS_LEAN<Ending> && dim == 128)
+        run(Two{}, 128, 16);
+    else if (IS_LEAN<Ending> && dim == 64)
+        run(Two{}, 64, 8);
     else
-        run(Two{}, lanes);
+        run(Two{}, dim, lanes);
 }
 
 } // namespace eb

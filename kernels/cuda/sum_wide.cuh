@@ -1,4 +1,4 @@
-/* Sums that pass through memory, a warp to a tile: rows too wide for registers, and rows that cross tiles. */
+/* Sums rows too wide for registers. They pass through memory, a warp to a tile. */
 #pragma once
 
 #include "kernels/cuda/sum_job.cuh"
@@ -36,14 +36,14 @@ __device__ void sum_sources(const SumJob &sum, const Source<Real> &mine, uint32_
 template <class Real, class Ending>
 __device__ void sum_wide_tile(const SumJob &sum, const Ending &ending, const SumTile &tile, const eb_table &table,
                               uint32_t index, SumSeam &seam) {
-    auto rows = ending.template open<Real, false>(sum, tile.segment, seam.step);
+    auto rows = ending.template open<Real, false>(sum, tile.segment, tile.table, seam.step);
     Entry entry = read_entry(sum, tile, lane_id());
     bool real = entry.row != EB_NO_ROW;
     Source<Real> source = real ? source_of<Real>(sum, tile, entry, table.scale_grad_by_freq) : Source<Real>{};
-    Destination mine = real && !entry.follows_same ? rows.claim(entry.row, tile.start + lane_id()) : Destination{};
+    Destination mine = real && !entry.follows_same() ? rows.claim(entry.row, tile.start + lane_id()) : Destination{};
     bool whole = __all_sync(ALL_LANES, is_aligned(sum.incoming.gradient, (uint32_t)source.at, table.dim, 4));
-    uint32_t follows = __ballot_sync(ALL_LANES, entry.follows_same);
-    uint32_t precedes = __ballot_sync(ALL_LANES, entry.precedes_same);
+    uint32_t follows = __ballot_sync(ALL_LANES, entry.follows_same());
+    uint32_t precedes = __ballot_sync(ALL_LANES, entry.precedes_same());
     uint32_t count = __popc(__ballot_sync(ALL_LANES, real));
     for (uint32_t first = 0, end = 0; first < count; first = end) {
         for (end = first + 1; end < count && follows >> end & 1;)
@@ -72,68 +72,13 @@ __global__ void __launch_bounds__(BLOCK, 2)
     if (index >= tiles)
         return;
     SumTile tile = find_tile(sum, WIDE, index);
-    const eb_table &table = sum.job.tables[sum.job.segments[tile.segment].table];
-    SumSeam seam = {{EB_NO_ROW, 0}, tile.segment, false, table.steps + 1};
-    if (tile.count > 0)
+    const eb_table &table = sum.job.tables[tile.table];
+    SumSeam seam = {{EB_NO_ROW, 0}, tile.segment, tile.table, tile.dim, false, table.steps + 1};
+    if (tile.count > 0 && !table.frozen)
         with_sum_type(table.dtype,
                       [&](auto real) { sum_wide_tile<decltype(real)>(sum, ending, tile, table, index, seam); });
     if (lane_id() == 0)
         sum.space.seams[index] = seam;
-}
-
-/* Adds the heads of the tiles after `index` to its tail, in place. Lanes that a narrow row leaves idle take turns
- * at the tiles. */
-template <class Real>
-__device__ void join_tiles(const SumJob &sum, uint32_t index, uint32_t tiles, uint32_t dim) {
-    const SumSpace &space = sum.space;
-    uint32_t last = index + 1;
-    for (uint32_t going_on = ALL_LANES; going_on == ALL_LANES;) {
-        going_on = __ballot_sync(ALL_LANES, last + lane_id() < tiles && space.seams[last + lane_id()].head_goes_on);
-        last += going_on == ALL_LANES ? WARP : __ffs(~going_on) - 1;
-    }
-    uint32_t lanes = lanes_for(dim, 4), turn = lane_id() / lanes;
-    for (uint32_t quad = lane_id() % lanes; quad - lane_id() % lanes < divide_up(dim, 4); quad += lanes) {
-        Quad<Real> total = {};
-        if (4 * quad < dim) {
-            if (turn == 0)
-                total = space.partials.tail<Quad<Real>>(index)[quad];
-            space.partials.add_heads(total, quad, index + 1 + turn, last, WARP / lanes, sum.job.zero);
-        }
-        for (uint32_t distance = lanes; distance < WARP; distance *= 2)
-#pragma unroll
-            for (Real &value : total.at)
-                value += __shfl_xor_sync(ALL_LANES, value, distance);
-        if (4 * quad < dim && turn == 0)
-            space.partials.tail<Quad<Real>>(index)[quad] = total;
-    }
-}
-
-/* Finishes the rows that cross tiles. It takes step counts from the seams, so the last launch is free to raise them. */
-template <class Ending>
-__global__ void __launch_bounds__(BLOCK, 3)
-    sum_seams_kernel(const __grid_constant__ SumJob sum, const __grid_constant__ Ending ending, uint32_t tiles,
-                     bool last) {
-    await_previous_kernel();
-    const Job &job = sum.job;
-    uint32_t index = warp_in_grid();
-    if (index >= tiles) {
-        uint32_t segment = (index - tiles) * WARP + lane_id();
-        if (last && segment < job.segment_count && !*job.faulted)
-            if (eb_table &table = job.tables[job.segments[segment].table]; !table.frozen)
-                ending.close(table);
-        return;
-    }
-    SumSeam seam = sum.space.seams[index];
-    if (seam.tail.row == EB_NO_ROW)
-        return;
-    const eb_table &table = job.tables[job.segments[seam.segment].table];
-    with_sum_type(table.dtype, [&](auto real) {
-        using Real = decltype(real);
-        join_tiles<Real>(sum, index, tiles, table.dim);
-        ending.template open<Real, false>(sum, seam.segment, seam.step)
-            .apply(seam.tail, WARP, true,
-                   [&](uint32_t column) { return sum.space.partials.tail<Quad<Real>>(index)[column / 4]; });
-    });
 }
 
 } // namespace eb

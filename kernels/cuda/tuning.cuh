@@ -8,30 +8,40 @@
 
 namespace eb {
 
-/* The power of two of lanes that share a row, each holding `elements`. */
+/* The power of two of lanes that share a row, each holding `elements`, itself a power of two. */
 __host__ __device__ inline uint32_t lanes_for(uint32_t dim, uint32_t elements) {
-    uint32_t lanes = 1;
-    while (lanes < WARP && lanes * elements < dim)
-        lanes *= 2;
-    return lanes;
+    return dim <= elements             ? 1
+           : dim > elements * WARP / 2 ? WARP
+                                       : 1U << (bit_width(dim - 1) + 1 - bit_width(elements));
 }
 
 /* ---- Pooling: tiles of equal cost, where an id costs 1 ---- */
 
-constexpr uint32_t POOL_BLOCKS_PER_SM = 4;
+constexpr uint32_t POOL_BLOCKS_PER_SM = 4, GENERAL_POOL_BLOCKS_PER_SM = 3;
 constexpr uint32_t POOL_ROWS_IN_FLIGHT = 8;
 constexpr uint32_t POOL_MIN_TILE = 128;
 constexpr uint32_t POOL_MAX_TILE = 1024;
 constexpr uint32_t POOL_UNCUT_BAG = 256; // a bag up to this long stays in the tile where it starts
+
+/* A lane group's ids, in whole windows of loads. */
+__device__ inline uint32_t pool_stretch(uint32_t ids, uint32_t lanes) {
+    uint32_t even = divide_up(ids * lanes, BLOCK);
+    return even <= POOL_ROWS_IN_FLIGHT / 2 ? POOL_ROWS_IN_FLIGHT / 2 : round_up(even, POOL_ROWS_IN_FLIGHT);
+}
 
 struct PoolTiling {
     uint32_t wave, max_tile, bag_cost;
 
     /* A tile takes its features one after another, so small batches make bags dear: a feature then fills a tile. */
     PoolTiling(const eb_lookup &lookup, uint32_t batch_size)
-        : wave(lookup.model->device.processors * POOL_BLOCKS_PER_SM),
-          max_tile(lookup.max_dim > 256 ? POOL_MAX_TILE / 4 : POOL_MAX_TILE),
-          bag_cost(std::max(POOL_MIN_TILE / std::max(batch_size, 1U), 1U)) {}
+        : max_tile(lookup.max_dim > 256 ? POOL_MAX_TILE / 4 : POOL_MAX_TILE),
+          bag_cost(std::max(POOL_MIN_TILE / std::max(batch_size, 1U), 1U)) {
+        bool surely_general = lookup.has_max || lookup.has_f64 || lookup.max_dim % 4 != 0;
+        wave = lookup.model->device.processors * (surely_general ? GENERAL_POOL_BLOCKS_PER_SM : POOL_BLOCKS_PER_SM);
+        /* A power of two of tiles to a feature, so that features of equal cost share none. */
+        if (lookup.feature_count <= wave)
+            wave = lookup.feature_count << (bit_width(wave / lookup.feature_count) - 1);
+    }
 
     __device__ uint32_t tile_cost(uint32_t total_cost) const {
         return min(max(divide_up(total_cost, wave), POOL_MIN_TILE), max_tile);
@@ -50,15 +60,39 @@ constexpr uint32_t SORT_DIGIT_BITS = 10;
 constexpr uint32_t SORT_BINS = 1U << SORT_DIGIT_BITS;
 constexpr uint32_t SORT_MAX_PASSES = 4;
 
-/* Half as many where a block's shared memory is small, as on sm_75. */
-inline uint32_t sort_tile_items(const eb_device &device) {
-    return SORT_THREADS * (device.shared_bytes >= 80 * 1024 ? SORT_MAX_ITEMS : SORT_MAX_ITEMS / 2);
-}
+constexpr uint32_t SORT_MIN_TILE = 4 * SORT_THREADS;
 
 /* Two blocks fill an SM. Beside a forward, one leaves it half: they are bound by different things. */
 inline uint32_t sort_blocks(const eb_device &device, bool beside_forward) {
     return device.processors * (beside_forward ? 1 : 2);
 }
+
+/* A short forward holds every SM until it ends, so a sort beside it must start first. A long one soon makes room. */
+inline bool sorts_first(const eb_device &device, uint32_t ids) {
+    return ids <= device.processors * SORT_THREADS * SORT_MAX_ITEMS;
+}
+
+/* A sort's result does not depend on any of this. */
+struct SortTiling {
+    uint32_t lone_items; // the most in a tile: half as many where a block's shared memory is small, as on sm_75
+    uint32_t most_blocks;
+
+    explicit SortTiling(const eb_device &device)
+        : lone_items(SORT_THREADS * (device.shared_bytes >= 80 * 1024 ? SORT_MAX_ITEMS : SORT_MAX_ITEMS / 2)),
+          most_blocks(sort_blocks(device, false)) {}
+
+    /* Of a segment with several: small enough to occupy the blocks, unless most segments are likely to fit one. */
+    uint32_t tile_items(uint32_t ids, uint32_t segments, uint32_t blocks) const {
+        if (ids / segments <= lone_items)
+            return lone_items;
+        return std::clamp(round_up(divide_up(ids, blocks), SORT_THREADS), SORT_MIN_TILE, lone_items);
+    }
+
+    /* For any batch of up to `ids`. Only a segment's last tile can be short. */
+    uint32_t most_tiles(uint32_t ids) const {
+        return std::max(std::min(ids / SORT_MIN_TILE, most_blocks), ids / lone_items) + ids / lone_items;
+    }
+};
 
 /* ---- Summing by row: a narrow row fits a lane group's registers, and a wide one passes through memory ---- */
 
@@ -74,9 +108,9 @@ __host__ __device__ inline RowKind row_kind(const eb_table &table) {
     return table.dim > NARROW_MAX_DIM || table.dtype == EB_F64 ? WIDE : NARROW;
 }
 
-/* One quad per lane while that reads a row in one cache line; then two, which halves the work per row. */
+/* Two quads to a lane halve the work per row, which pays once a row is more than 64 bytes of gradient. */
 __host__ __device__ inline uint32_t sum_quads(uint32_t dim) {
-    return dim <= 32 ? 1 : 2;
+    return dim <= 16 ? 1 : 2;
 }
 
 __host__ __device__ inline uint32_t sum_lanes(uint32_t dim) {

@@ -27,11 +27,12 @@ struct Optimize {
         }
 
         template <int Quads>
-        __device__ void fetch(Held<Quads> &held, Destination to, uint32_t column, uint32_t lanes) const {
+        __device__ void fetch(Held<Quads> &held, Destination to, LanePlace lane) const {
             held.moment = this->load_row_moment(to);
 #pragma unroll
-            for (int quad = 0; quad < Quads; quad++, column += 4 * lanes) {
-                if (column >= table.dim)
+            for (int quad = 0; quad < Quads; quad++) {
+                uint32_t column = lane.column(quad);
+                if (!lane.has(quad))
                     continue;
                 if (table.dtype == EB_F32) {
                     held.words[quad] = load_packed<uint32_t, 4>(weights_at<uint32_t>(table, to.place) + column,
@@ -54,29 +55,28 @@ struct Optimize {
         }
 
         template <int Quads>
-        __device__ void finish(const Held<Quads> &held, Destination to, uint32_t column, uint32_t lanes,
-                               Quad<Real> (&sums)[Quads], bool real) const {
+        __device__ void finish(const Held<Quads> &held, Destination to, LanePlace lane, Quad<Real> (&sums)[Quads],
+                               bool real) const {
             Quad<Real> weights[Quads] = {};
             Real squares = 0;
 #pragma unroll
             for (int quad = 0; quad < Quads; quad++) {
-                if (real && column + quad * 4 * lanes < table.dim) {
+                if (real && lane.has(quad)) {
                     weights[quad] = widened(held.words[quad]);
                     squares += this->decay(sums[quad], weights[quad]);
                 }
             }
-            /* Idle groups get plain numbers, which keep the warp off the slow paths of sqrt and division. */
-            Real rate = this->row_rate(to, real ? held.moment : 1, real ? squares : 1, lanes, real && column == 0);
+            Real rate = this->row_rate(to, held.moment, squares, lane.lanes, real && lane.first_column == 0);
 #pragma unroll
             for (int quad = 0; quad < Quads; quad++)
-                if (real && column + quad * 4 * lanes < table.dim)
-                    this->move(to, column + quad * 4 * lanes, weights[quad], sums[quad], rate);
+                if (real && lane.has(quad))
+                    this->move(to, lane.column(quad), weights[quad], sums[quad], rate);
         }
     };
 
     template <class Real, bool Whole>
-    __device__ Rows<Real, Whole> open(const SumJob &sum, uint32_t segment, int64_t step) const {
-        return {RowUpdate<Real, Whole>::of(optimizer, sum.job.tables[sum.job.segments[segment].table], step)};
+    __device__ Rows<Real, Whole> open(const SumJob &sum, uint32_t, uint32_t table, int64_t step) const {
+        return {RowUpdate<Real, Whole>::of(optimizer, sum.job.tables[table], step)};
     }
 
     __device__ void close(eb_table &table) const {

@@ -91,11 +91,14 @@ __device__ __forceinline__ Packed<T, N> load_whole(const T *from) {
     return *reinterpret_cast<const Packed<T, N> *>(from);
 }
 
-/* base + count * pitch bytes in one instruction; the compiler would multiply in 64 bits. */
+/* base + count * pitch bytes in one instruction. Plain C may multiply in 64 bits, and mad.wide compiles to three. */
 template <class T>
 __device__ __forceinline__ T *advance(T *base, uint32_t count, uint32_t pitch) {
 #ifdef __CUDA_ARCH__
-    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(pitch));
+    asm("{ .reg .u32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
+        "madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+        : "+l"(base)
+        : "r"(count), "r"(pitch));
     __builtin_assume(__isGlobal(base));
     return base;
 #else
@@ -188,15 +191,24 @@ __device__ __forceinline__ Packed<T, N> narrow(const Vector<Real, N> &values) {
     return packed;
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+/* eb_dither_f16 in fewer instructions. `fraction` is 1 plus the noise in its last bits. */
+__device__ __forceinline__ float dither_f16(float value, uint32_t fraction) {
+    float clamped;
+    asm("max.xorsign.abs.f32 %0, %1, 0f38800000; min.xorsign.abs.f32 %0, %0, 0f47000000;" : "=f"(clamped) : "f"(value));
+    return fmaf(eb_float_of(eb_bits_of(clamped) & 0xff800000U), eb_float_of(fraction) - 1, value);
+}
+#endif
+
 template <class T>
 __device__ __forceinline__ uint32_t round_pair(float low, float high, uint32_t noise) {
     if constexpr (std::is_same_v<T, BF16>)
         return eb_round_bf16(low, noise & 0xffffU) | (uint32_t)eb_round_bf16(high, noise >> 16) << 16;
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-    uint32_t pair;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+    uint32_t pair, both = noise & 0x1fff1fffU, one = eb_bits_of(1);
     asm("cvt.rz.f16x2.f32 %0, %1, %2;"
         : "=r"(pair)
-        : "f"(eb_dither_f16(high, noise >> 16)), "f"(eb_dither_f16(low, noise)));
+        : "f"(dither_f16(high, __byte_perm(both, one, 0x7632))), "f"(dither_f16(low, __byte_perm(both, one, 0x7610))));
     return pair;
 #else
     return eb_round_f16(low, noise & 0xffffU) | (uint32_t)eb_round_f16(high, noise >> 16) << 16;

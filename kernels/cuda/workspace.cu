@@ -27,22 +27,22 @@ void take_forward(Carver &carver, const eb_lookup &lookup, ForwardSpace &space) 
 
 void take_group(Carver &carver, const eb_lookup &lookup, GroupSpace &space) {
     size_t bounds = (size_t)lookup.segment_count + 1;
-    /* A segment with several tiles fills them by more than half. */
-    size_t tiles = 2 * (size_t)lookup.max_indices / sort_tile_items(lookup.model->device);
+    SortTiling sorting(lookup.model->device);
     carver.take(space.plan, 1);
     carver.take(space.member_starts, (size_t)lookup.feature_count + 1);
     carver.take(space.starts, bounds);
     carver.take(space.sort_tiles, bounds);
     for (uint32_t *&sum_tiles : space.sum_tiles)
         carver.take(sum_tiles, bounds);
+    carver.take(space.summed, lookup.segment_count);
     for (int buffer = 0; buffer < 2; buffer++) {
         carver.take(space.rows[buffer], lookup.max_indices);
         carver.take(space.sources[buffer], lookup.max_indices);
     }
     carver.take(space.bag_of, lookup.max_indices);
     carver.take(space.finished_tiles, bounds * (SORT_MAX_PASSES + 1));
-    carver.take(space.histograms, divide_up(tiles, 2) * SORT_MAX_PASSES * SORT_BINS);
-    carver.take(space.lookback, tiles * SORT_MAX_PASSES * SORT_BINS / 2);
+    carver.take(space.histograms, (size_t)(lookup.max_indices / sorting.lone_items) * SORT_MAX_PASSES * SORT_BINS);
+    carver.take(space.lookback, (size_t)sorting.most_tiles(lookup.max_indices) * SORT_MAX_PASSES * SORT_BINS / 2);
 }
 
 void take_sum(Carver &carver, const eb_lookup &lookup, SumSpace &space) {

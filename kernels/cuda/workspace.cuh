@@ -76,13 +76,19 @@ struct Destination {
 
 struct SumSeam {
     Destination tail; // row is EB_NO_ROW if no sum starts in this tile and goes on
-    uint32_t segment;
+    uint32_t segment, table, dim;
     uint32_t head_goes_on;
     int64_t step;
 };
 
 struct GroupPlan {
-    uint32_t next_job, stretch;
+    uint32_t next_job;
+};
+
+/* What a tile of sums must know of its segment, in one load. */
+struct alignas(16) SummedSegment {
+    uint32_t table, dim, tile_size;
+    uint32_t only_feature; // EB_NO_ROW if several features share the table
 };
 
 /* Each segment's occurrences, sorted by row and then by position; padding comes last, as EB_NO_ROW. */
@@ -92,6 +98,7 @@ struct GroupSpace {
     uint32_t *starts;               // segments + 1
     uint32_t *sort_tiles;           // segments + 1: the first tile of each segment that needs several
     uint32_t *sum_tiles[ROW_KINDS]; // segments + 1
+    SummedSegment *summed;
     uint32_t *rows[2], *sources[2]; // [0] holds the result. A source is a bag or, if by_position, a position
     uint32_t *bag_of;               // per position
     uint32_t *finished_tiles;       // per segment and stage

@@ -35,9 +35,9 @@ struct Write {
     };
 
     template <class Real, bool Whole>
-    __device__ Rows<Real, Whole> open(const SumJob &sum, uint32_t segment, int64_t) const {
+    __device__ Rows<Real, Whole> open(const SumJob &sum, uint32_t segment, uint32_t table, int64_t) const {
         const eb_gradient_target &target = sum.space.targets[segment];
-        uint32_t dim = sum.job.tables[sum.job.segments[segment].table].dim;
+        uint32_t dim = sum.job.tables[table].dim;
         return {{},    target,
                 ranks, target.rows ? ranks[sum.group.starts[segment]] : 0,
                 dim,   is_aligned(target.values, 0, dim, 4)};
