@@ -1,5 +1,6 @@
 /* Which form of a kernel serves a call. General forms take any input; plain ones need whole, aligned vectors; lean
- * ones also fix the update rule. The exact forms all give the same bits. tuning.cuh says how their work is cut up. */
+ * ones fix the update rule, and their sums also take an unaligned gradient. The exact forms all give the same bits.
+ * tuning.cuh says how their work is cut up. */
 #pragma once
 
 #include "kernels/cuda/table.cuh"
@@ -37,23 +38,23 @@ inline bool pools_plainly(const eb_lookup &lookup, const eb_matrix &output, void
 
 struct SumForms {
     bool present[ROW_KINDS];
-    bool plain; // of the narrow rows
+    bool plain, aligned; // the narrow rows, and their gradient
 };
 
 inline SumForms sum_forms(const eb_lookup &lookup, const eb_batch &batch, const eb_matrix &gradient, void *stream) {
     const eb_model &model = *lookup.model;
-    uint64_t elements = (uint64_t)(lookup.pooled ? batch.size : batch.index_count) * gradient.stride;
-    SumForms forms = {{},
-                      !lookup.has_max && isinf(model.optimizer.max_gradient) && gradient.dtype != EB_F64 &&
-                          elements / 4 <= UINT32_MAX};
+    SumForms forms = {{}, !lookup.has_max && isinf(model.optimizer.max_gradient) && gradient.dtype != EB_F64, true};
     for (uint32_t i = 0; i < lookup.feature_count; i++) {
         const eb_table &table = model.host_tables[lookup.host_features[i].table];
         forms.present[row_kind(table)] = true;
-        if (row_kind(table) == NARROW)
-            forms.plain &= is_aligned(gradient, lookup.host_features[i].column, table.dim, 4) &&
-                           has_whole_vectors(table, 4) && !table.scale_grad_by_freq && table.dim > 0 &&
-                           !may_move(model, table, stream);
+        if (row_kind(table) != NARROW)
+            continue;
+        forms.aligned &= is_aligned(gradient, lookup.host_features[i].column, table.dim, 4);
+        forms.plain &= has_whole_vectors(table, 4) && !table.scale_grad_by_freq && table.dim > 0 &&
+                       !may_move(model, table, stream);
     }
+    uint64_t elements = (uint64_t)(lookup.pooled ? batch.size : batch.index_count) * gradient.stride;
+    forms.plain &= elements / (forms.aligned ? 4 : 1) <= UINT32_MAX;
     return forms;
 }
 

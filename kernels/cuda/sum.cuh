@@ -13,7 +13,8 @@ struct SumLaunch {
     SumJob sum;
     const eb_device &device;
     uint32_t tiles;
-    bool closes; // no other kind follows
+    bool closes;  // no other kind follows
+    bool aligned; // the gradient
     void *stream;
 };
 
@@ -38,12 +39,22 @@ eb_error launch_narrow(const SumLaunch &call, const Ending &ending) {
     return launch_seams<NARROW>(call, ending);
 }
 
+template <class Ending, bool Aligned>
+eb_error launch_typed(const SumLaunch &call, const Ending &ending) {
+    eb_dtype dtype = call.sum.incoming.gradient.dtype;
+    return dtype == EB_F32   ? launch_narrow<Ending, PlainGradient<float, Aligned>>(call, ending)
+           : dtype == EB_F16 ? launch_narrow<Ending, PlainGradient<F16, Aligned>>(call, ending)
+                             : launch_narrow<Ending, PlainGradient<BF16, Aligned>>(call, ending);
+}
+
 template <class Ending>
 eb_error launch_plain(const SumLaunch &call, const Ending &ending) {
-    eb_dtype dtype = call.sum.incoming.gradient.dtype;
-    return dtype == EB_F32   ? launch_narrow<Ending, float>(call, ending)
-           : dtype == EB_F16 ? launch_narrow<Ending, F16>(call, ending)
-                             : launch_narrow<Ending, BF16>(call, ending);
+    if (call.aligned)
+        return launch_typed<Ending, true>(call, ending);
+    if constexpr (IS_LEAN<Ending>)
+        return launch_typed<Ending, false>(call, ending);
+    else
+        return launch_narrow<Ending, void>(call, ending);
 }
 
 template <class Ending>
@@ -52,14 +63,15 @@ using PlainLaunch = eb_error (*)(const SumLaunch &, const Ending &);
 template <class Ending>
 eb_error sum_rows(const eb_lookup &lookup, const Workspace &space, const eb_batch &batch, const eb_matrix &gradient,
                   const Ending &ending, void *stream, PlainLaunch<Ending> plain = launch_plain<Ending>) {
-    SumJob sum = {Job(lookup, batch), Incoming(lookup, space.forward, gradient), space.group, space.sum,
-                  4U * eb_dtype_size(gradient.dtype)};
     SumForms forms = sum_forms(lookup, batch, gradient, stream);
+    SumJob sum = {Job(lookup, batch), Incoming(lookup, space.forward, gradient), space.group, space.sum,
+                  (forms.aligned ? 4U : 1U) * eb_dtype_size(gradient.dtype)};
     for (RowKind kind : {NARROW, WIDE}) {
         if (!forms.present[kind])
             continue;
         uint32_t tiles = SumTiling(lookup).most_tiles(kind, batch.index_count, lookup.segment_count);
-        SumLaunch call = {sum, lookup.model->device, tiles, kind == WIDE || !forms.present[WIDE], stream};
+        SumLaunch call = {sum,   lookup.model->device, tiles, kind == WIDE || !forms.present[WIDE], forms.aligned,
+                          stream};
         EB_CUDA_TRY(kind == WIDE  ? launch_wide(call, ending)
                     : forms.plain ? plain(call, ending)
                                   : (launch_narrow<Ending, void>(call, ending)));

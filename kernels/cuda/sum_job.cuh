@@ -17,7 +17,7 @@ struct SumJob {
     Incoming incoming;
     GroupSpace group;
     SumSpace space;
-    uint32_t quad_bytes; // of the incoming gradient; as a constant it would compile to shifts and carries
+    uint32_t unit_bytes; // of a PlainSource; as a constant it would compile to shifts and carries
 };
 
 /* The quads of a narrow row that a lane holds. */

@@ -7,9 +7,16 @@
 
 namespace eb {
 
-/* The source of an occurrence when the incoming gradient is aligned, small enough and taken as it is. */
+/* How a kernel reads the incoming gradient: as aligned quads of T, or one T at a time. The general form is void. */
+template <class T, bool Aligned>
+struct PlainGradient {
+    using Element = T;
+    static constexpr bool ALIGNED = Aligned;
+};
+
+/* The source of an occurrence when the incoming gradient is small enough and taken as it is. */
 struct alignas(8) PlainSource {
-    uint32_t quad;
+    uint32_t unit; // a quad if the gradient is aligned, else an element
     float factor;
 };
 
@@ -53,7 +60,6 @@ struct NarrowMemory {
     typename Ending::template Rows<float, Plain> rows;
 };
 
-/* G is the incoming gradient's type, or void for the general form. */
 template <class Ending, class G, int Quads>
 struct NarrowSum {
     static constexpr bool PLAIN = !std::is_void_v<G>;
@@ -93,12 +99,17 @@ struct NarrowSum {
             factors[i] = source.factor;
 #pragma unroll
             for (int quad = 0; quad < Quads; quad++) {
-                if constexpr (PLAIN) { // idle lanes repeat a load, which spares a test
+                Packed<T, 4> &term = loaded[i * Quads + quad];
+                uint32_t left = dim - min(column(quad), dim);
+                if constexpr (!PLAIN) {
+                    if (left > 0)
+                        term = load_packed<T, 4>(gradient + source.at + column(quad), left, whole_gradient);
+                } else if constexpr (G::ALIGNED) { // idle lanes repeat a load, which spares a test
                     const T *base = gradient + (column(quad) < dim ? column(quad) : 0);
-                    loaded[i * Quads + quad] = load_whole<T, 4>(advance(base, source.quad, sum.quad_bytes));
-                } else if (column(quad) < dim) {
-                    loaded[i * Quads + quad] =
-                        load_packed<T, 4>(gradient + source.at + column(quad), dim - column(quad), whole_gradient);
+                    term = load_whole<T, 4>(advance(base, source.unit, sum.unit_bytes));
+                } else {
+                    term =
+                        load_packed<T, 4>(advance(gradient + column(quad), source.unit, sum.unit_bytes), left, false);
                 }
             }
         }
@@ -124,7 +135,7 @@ struct NarrowSum {
     template <int Rows>
     __device__ void gather(Quad<float> (&sums)[Quads], uint32_t first, uint32_t count) const {
         if constexpr (PLAIN)
-            gather_as<G, Rows>(sums, first, count);
+            gather_as<typename G::Element, Rows>(sums, first, count);
         else
             with_type(sum.incoming.gradient.dtype,
                       [&](auto type) { gather_as<decltype(type), Rows>(sums, first, count); });
@@ -254,14 +265,14 @@ __device__ __forceinline__ void list_pieces(Memory &memory, const Entry &entry, 
         memory.tail_pieces[item >> stretch_shift] = (uint16_t)(at + 1);
 }
 
-template <class Ending, bool Plain>
+template <class G, class Ending, bool Plain>
 __device__ __forceinline__ void stage_tile(const SumJob &sum, NarrowMemory<Ending, Plain> &memory,
                                            const Entry (&entries)[ROUNDS], uint32_t stretch_shift) {
     const SumTile &tile = memory.tile;
     uint32_t count = tile.count;
     auto stage = [&](uint32_t round, const Source<float> &source) {
         if constexpr (Plain)
-            memory.sources[round * BLOCK + threadIdx.x] = {(uint32_t)(source.at / 4), source.factor};
+            memory.sources[round * BLOCK + threadIdx.x] = {(uint32_t)(source.at / (G::ALIGNED ? 4 : 1)), source.factor};
         else
             memory.sources[round * BLOCK + threadIdx.x] = source;
     };
@@ -332,9 +343,14 @@ __device__ __forceinline__ void open_lists(const SumJob &sum, Memory &memory) {
     }
 }
 
-/* An ending may ask for copies of the kernel's loop with the usual dims as constants. */
+/* A lean ending gets more kernels: for unaligned gradients, and with the usual dims as constants. */
 template <class Ending>
 constexpr bool IS_LEAN = false;
+
+template <class Ending, class G>
+constexpr bool FIXES_DIMS = IS_LEAN<Ending> &&G::ALIGNED;
+template <class Ending>
+constexpr bool FIXES_DIMS<Ending, void> = false;
 
 template <class Ending, class G>
 __global__ void __launch_bounds__(BLOCK, std::is_void_v<G> ? 3 : Ending::BLOCKS_PER_SM)
@@ -378,7 +394,7 @@ __global__ void __launch_bounds__(BLOCK, std::is_void_v<G> ? 3 : Ending::BLOCKS_
         return;
     uint32_t dim = memory.tile.dim, lanes = sum_lanes(dim);
     uint32_t stretch_shift = __ffs(memory.tile.tile_size * lanes / BLOCK) - 1;
-    stage_tile(sum, memory, entries, stretch_shift);
+    stage_tile<G>(sum, memory, entries, stretch_shift);
     __syncthreads();
     uint32_t long_pieces = memory.long_pieces, pieces = long_pieces + memory.short_pieces;
     auto run = [&](auto quads, uint32_t row_dim, uint32_t group_lanes) {
@@ -389,9 +405,9 @@ __global__ void __launch_bounds__(BLOCK, std::is_void_v<G> ? 3 : Ending::BLOCKS_
     using Two = std::integral_constant<int, 2>;
     if (sum_quads(dim) == 1)
         run(std::integral_constant<int, 1>{}, dim, lanes);
-    else if (IS_LEAN<Ending> && dim == 128)
+    else if (FIXES_DIMS<Ending, G> && dim == 128)
         run(Two{}, 128, 16);
-    else if (IS_LEAN<Ending> && dim == 64)
+    else if (FIXES_DIMS<Ending, G> && dim == 64)
         run(Two{}, 64, 8);
     else
         run(Two{}, dim, lanes);

@@ -1,12 +1,12 @@
-/* Which kernels a batch gets. All forms give the same bits, so no test of results would notice the loss of a quick one.
- */
+/* Which kernels a batch gets. All forms give the same bits, so no test of results would miss a quick one. */
 #include "tests/engine/fixture.h"
 #include "tests/kernels/cuda/dry_run.h"
 
 #define PLAIN_POOL "*pool_kernelILb0E*"
 #define GENERAL_POOL "*pool_kernelILb1E*"
-#define LEAN_SUM "*sum_narrow_kernel*Lean*"
-#define PLAIN_SUM "*sum_narrow_kernel*OptimizeEfE*"
+#define LEAN_SUM "*sum_narrow_kernel*Lean*PlainGradient*Lb1E*"
+#define UNALIGNED_LEAN_SUM "*sum_narrow_kernel*Lean*PlainGradient*Lb0E*"
+#define PLAIN_SUM "*sum_narrow_kernel*Optimize*PlainGradientIfLb1E*"
 #define GENERAL_SUM "*sum_narrow_kernel*OptimizeEvE*"
 #define WIDE_SUM "*sum_wide_kernel*"
 #define LEAN_STEP "*lean_step_kernel*"
@@ -78,9 +78,14 @@ Test(dry_choice, other_rules_keep_the_plain_kernels) {
     ASSERT_CHOOSES(PLAIN_POOL, PLAIN_SUM, .dim = 8, .weight_decay = 0.1);
 }
 
+Test(dry_choice, odd_dims_keep_the_lean_update) {
+    ASSERT_CHOOSES(GENERAL_POOL, UNALIGNED_LEAN_SUM, .dim = 5);
+    ASSERT_CHOOSES(GENERAL_POOL, UNALIGNED_LEAN_SUM, .dim = 8, .offset = 1);
+}
+
 Test(dry_choice, rare_rows_get_the_general_kernels) {
-    ASSERT_CHOOSES(GENERAL_POOL, GENERAL_SUM, .dim = 5);
-    ASSERT_CHOOSES(GENERAL_POOL, GENERAL_SUM, .dim = 8, .offset = 1);
+    ASSERT_CHOOSES(GENERAL_POOL, GENERAL_SUM, .dim = 5, .optimizer = EMBANK_ADAM);
+    ASSERT_CHOOSES(GENERAL_POOL, GENERAL_SUM, .dim = 5, .borrowed = true);
     ASSERT_CHOOSES(GENERAL_POOL, GENERAL_SUM, .dim = 8, .pooling = EMBANK_POOL_MAX);
     ASSERT_CHOOSES(GENERAL_POOL, LEAN_SUM, .dim = 4, .dtype = EMBANK_F16);
     ASSERT_CHOOSES(GENERAL_POOL, PLAIN_SUM, .dim = 8, .placement = EMBANK_PLACE_CACHED);
