@@ -15,7 +15,6 @@ from torch import Tensor
 import embank
 from embank import _abi
 from embank._flight import Flight
-from embank._memory import stream_of
 
 TABLES, ROWS, DIM, BATCH = 26, 1000, 16, 8
 STEPS_PER_ROUND = 100
@@ -41,7 +40,7 @@ def make_steps(device: str, fused: bool) -> dict[str, Callable[[], None]]:
     bank.reserve(len(indices))
     lib, engine = _abi.lib, bank._trainer.tables
     flight = Flight(engine, tuple(range(TABLES)), indices, offsets, None, True)
-    matrix, request, stream = _abi.Matrix.of(output.data_ptr()), flight.gradients(gradient), stream_of(bank.device)
+    matrix, request, stream = _abi.Matrix.of(output.data_ptr()), flight.gradients(gradient), engine.current_stream()
     batch = flight.lookup.batch
 
     def c_calls() -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import _abi, _document
 from ._abi import CODES, check, lib
 from ._bags import Bags
-from ._memory import bytes_at, captures, capturing, stream_of
+from ._memory import bytes_at, captures, capturing, stream_getter
 from .errors import BadBatchError, EmbankError
 
 # Freeing device memory would break a graph capture, so an engine that dies during one waits here.
@@ -45,6 +45,7 @@ class Engine:
         _destroy_dead_engines()
         self.device = device
         self.on_gpu = device.type == "cuda"
+        self.current_stream = stream_getter(device)
         self.lock = threading.RLock()
         self.captured = False  # a CUDA graph may hold this engine's addresses
         self.fault: EmbankError | None = None
@@ -128,7 +129,7 @@ class Engine:
         self, features: tuple[int, ...], batch_size: int, index_count: int, training: bool, stream: int | None
     ) -> tuple[Lookup, list[Lookup]]:
         """A lookup that fits, and the list to put it on when it is free. Each stream has its own lookups."""
-        if captures(stream_of(self.device) if stream is None else stream):
+        if captures(self.current_stream() if stream is None else stream):
             self.captured = True  # the graph keeps this lookup until the engine dies
             return self._create_lookup(features, batch_size, index_count, training), []
         idle = self._idle[features, training, stream]
@@ -158,7 +159,7 @@ class Engine:
         """Fails the other ranks' lookup too, which would otherwise pair with this rank's next."""
         with self.lock:
             lookup, idle = self.take_lookup((0,), 0, 0, False, None)
-            lib.embank_refuse_batch(lookup.handle, reason.encode(errors="replace"), stream_of(self.device))
+            lib.embank_refuse_batch(lookup.handle, reason.encode(errors="replace"), self.current_stream())
             idle.append(lookup)
 
     def offsets(self, features: tuple[int, ...], bags: Sequence[Tensor], totals: Sequence[int]) -> Tensor:
@@ -175,7 +176,7 @@ class Engine:
         else:
             request.lengths = bags[0].data_ptr()
         offsets = torch.empty(count * request.batch_size + 1, dtype=torch.int32, device=self.device)
-        stream = stream_of(self.device)
+        stream = self.current_stream()
         with self.lock:
             lookup, idle = self.take_lookup(features, request.batch_size, sum(totals), False, stream)
             idle.append(lookup)

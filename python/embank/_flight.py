@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _abi
 from ._abi import CODES, lib
 from ._engine import Engine, Lookup
-from ._memory import row_stride, stream_of
+from ._memory import row_stride
 
 _UNREAD_ADDRESS = 256
 
@@ -43,7 +43,7 @@ class Flight:
     ) -> None:
         """Lookups that are prepared `ahead` may never see their forward, so they have a pool of their own."""
         self.engine, self.features = engine, features
-        self.stream = stream_of(engine.device)
+        self.stream = engine.current_stream()
         self.indices, self.offsets = indices, offsets = indices.contiguous(), offsets.contiguous()
         self.weights = weights = None if weights is None else weights.detach().contiguous()
         self.batch_size = batch_size = (offsets.numel() - 1) // len(features)
@@ -119,7 +119,7 @@ class Flight:
             output.table_count = 1
         with self.engine.lock:
             request = self.gradients(gradient, of_weights)
-            self.engine.note(lib.embank_gradient(self.lookup.handle, request, output, stream_of(self.engine.device)))
+            self.engine.note(lib.embank_gradient(self.lookup.handle, request, output, self.engine.current_stream()))
 
 
 def _address_of_weights(weights: Tensor) -> int:

@@ -1,6 +1,8 @@
 """Between PyTorch's devices, streams and tensors and the library's plain addresses."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +20,11 @@ def captures(stream: int) -> bool:
     return stream != 0 and torch.cuda.is_current_stream_capturing()
 
 
-def stream_of(device: torch.device) -> int:
-    index = device.index  # only a GPU has one, and it is far quicker to read than `type`
-    return 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """A function that gives the device's current stream, or 0 on the CPU. A GPU's runs no Python."""
+    if device.type != "cuda":
+        return lambda: 0
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ._abi import lib
 from ._anchor import AnchorGradient
-from ._memory import stream_of
 from ._tables import Tables
 
 _as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -47,7 +46,7 @@ class PendingNorm:
     def _unchanged_norm(self) -> Tensor:
         if not self._norm_is_current:
             with self._tables.lock:
-                self._measure(self._norm, stream_of(self._tables.device))
+                self._measure(self._norm, self._tables.current_stream())
         return self._norm
 
     def was_written(self, gradient: Tensor) -> bool:

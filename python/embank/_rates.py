@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ._abi import ALL_TABLES, lib
-from ._memory import capturing, stream_of
+from ._memory import capturing
 from ._tables import Tables
 
 
@@ -56,7 +56,7 @@ class Rates:
         device = self.tables.device
         # Inside a graph, the store would put this rate back at every replay.
         outside = self.tables.on_gpu and capturing()
-        stream = torch.cuda.Stream(device, priority=-1).cuda_stream if outside else stream_of(device)
+        stream = torch.cuda.Stream(device, priority=-1).cuda_stream if outside else None
         self.tables.set(lib.embank_set_lr, table, rate, stream)
         if table == ALL_TABLES:
             self._sent = [rate] * len(self._sent)

@@ -12,7 +12,6 @@ from ._abi import FLOATS_BY_NAME, check, lib
 from ._comm import make_comm
 from ._document import Config
 from ._engine import Engine
-from ._memory import stream_of
 from .reports import CacheStats, Piece
 
 if TYPE_CHECKING:
@@ -156,7 +155,7 @@ class Tables(Engine):
     def set(self, setter: Any, table: int, value: float, stream: int | None = None) -> None:
         """Calls embank_set_lr, embank_set_frozen or embank_set_steps."""
         with self.lock:
-            check(setter(self.handle, table, value, stream_of(self.device) if stream is None else stream))
+            check(setter(self.handle, table, value, self.current_stream() if stream is None else stream))
 
     def contents(self) -> list[dict[str, Any]]:
         """Everything that training changes, with the tensors as views."""

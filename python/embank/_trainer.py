@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _abi
 from ._abi import lib
 from ._flight import Flight
-from ._memory import captures, capturing, rows_apart, stream_at, stream_of
+from ._memory import captures, capturing, rows_apart, stream_at
 from ._norm import PendingNorm
 from ._rates import Rates
 from ._scaler import SCALER_ON_FUSED_BANK, scaled_passes, watch_scalers
@@ -54,7 +54,7 @@ class _Pass:
         tables = trainer.tables
         with tables.lock:
             trainer.open_pass = None
-            stream = stream_of(tables.device)
+            stream = tables.current_stream()
             if self.stream is not None and self.stream != stream:
                 self.move_to(stream)
             del self.trainer  # autograd's thread may hold this pass for a while after backward() returns
@@ -134,7 +134,7 @@ class Trainer:
             if flight.index_count >= _MIN_IDS_FOR_SIDE_STREAM and training and self._groups_aside and not capturing():
                 flight.prepare(self._side_stream)
         elif tables.on_gpu:
-            flight.stream = stream_of(tables.device)
+            flight.stream = tables.current_stream()
             flight.use_on(torch.cuda.current_stream(tables.device))
         if _backward_number() != _NO_BACKWARD:
             self._pass()  # a recomputation, whose nested backward must not end the pass
@@ -159,7 +159,7 @@ class Trainer:
         this_pass = self._pass()
         try:
             if not self.fused:
-                stream = stream_of(self.tables.device)
+                stream = self.tables.current_stream()
                 if this_pass.stream is None:
                     this_pass.stream = stream
                     if self._pending:
@@ -279,7 +279,7 @@ class Trainer:
         if self._pending or (self._graph_holds_pending_rows and not self.fused):
             with self.tables.lock:
                 self._forget_pending()
-                self.tables.note(lib.embank_discard(self.tables.handle, stream_of(self.tables.device)))
+                self.tables.note(lib.embank_discard(self.tables.handle, self.tables.current_stream()))
 
     def _forget_pending(self) -> None:
         self._pending, self._pending_ids, self._factor = False, 0, 1.0
@@ -297,7 +297,7 @@ class Trainer:
         if gradient is None:
             self.discard()
             return
-        stream = stream_of(tables.device)
+        stream = tables.current_stream()
         if captures(stream):
             self._make_room(1, stream)
         if not self._pending and not self._graph_holds_pending_rows:

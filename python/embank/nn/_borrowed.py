@@ -11,7 +11,7 @@ from .. import _abi
 from .._abi import CODES, lib
 from .._engine import Engine
 from .._flight import Flight, issue_ticket, redeem_ticket
-from .._memory import capturing, row_stride, rows_apart, stream_of
+from .._memory import capturing, row_stride, rows_apart, stream_getter
 from .._operators import operator
 
 NO_PADDING = -1
@@ -42,7 +42,7 @@ def _engine_for(weight: Tensor, mode: str, padding: int, **options: Any) -> Engi
     device = weight.device
     if device.type not in ("cpu", "cuda"):
         raise RuntimeError(f"Embank runs on cpu and cuda devices, not on {device}")
-    engine = _cached_engine(device, stream_of(device), weight.shape, weight.dtype, mode, padding, **options)
+    engine = _cached_engine(device, stream_getter(device)(), weight.shape, weight.dtype, mode, padding, **options)
     if engine.on_gpu and capturing():
         _held_by_graphs.add(engine)
     return engine
@@ -50,7 +50,7 @@ def _engine_for(weight: Tensor, mode: str, padding: int, **options: Any) -> Engi
 
 def _bind(engine: Engine, weight: Tensor) -> None:
     matrix = _abi.Matrix.of(weight.data_ptr(), row_stride(weight), CODES[weight.dtype])
-    engine.note(lib.embank_bind(engine.handle, 0, matrix, stream_of(engine.device)))
+    engine.note(lib.embank_bind(engine.handle, 0, matrix, engine.current_stream()))
 
 
 def _fly(
