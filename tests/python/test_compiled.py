@@ -9,7 +9,7 @@ from torch.library import opcheck
 from torch.testing import assert_close
 
 import embank
-from twins import WIDTH, assert_twins, counting_bank, make_bank, make_batch, make_twins
+from twins import WIDTH, assert_same_bits, assert_twins, counting_bank, make_bank, make_batch, make_twins, train
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +48,18 @@ def test_backward_and_step_inside_a_compiled_function(fused):
         compiled(ours, batch)
         step(theirs, batch)
     assert_twins(ours, theirs)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="compiled autograd fails before it reaches the bank")
+@pytest.mark.parametrize("forward", ["eager", "compiled"])
+def test_compiled_autograd_is_refused(fused, forward):
+    bank, unharmed, batch = make_bank("cpu", fused=fused), make_bank("cpu"), make_batch("cpu")
+    loss = (torch.compile(bank, backend="aot_eager") if forward == "compiled" else bank)(*batch).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(RuntimeError, match="compiled autograd"):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    for each in bank, unharmed:
+        train(each, batch)
+    assert_same_bits(bank, unharmed)
 
 
 @pytest.mark.parametrize("way", ["item", "update"])
