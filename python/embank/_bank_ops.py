@@ -68,17 +68,19 @@ class _EagerLookup(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, rest: _Rest) -> Tensor:
         trainer, selection, indices, offsets, prepared = rest
         output, flight = trainer.forward(selection, indices, offsets, weights, True, prepared)
-        ctx.lookup = trainer, flight
-        ctx.save_for_backward(indices, offsets, weights)
+        ctx.lookup = trainer, flight, flight.versions()  # save_for_backward is slower, and checks nothing under hooks
         return output
 
     @staticmethod
     @uncompiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
-        _ = ctx.saved_tensors  # raises if the batch has changed since the forward
-        trainer, flight = ctx.lookup
+        if ctx.lookup is None:
+            raise RuntimeError("backward reached a bank's lookup a second time: give the first retain_graph=True")
+        trainer, flight, versions = ctx.lookup
+        if flight.versions() != versions:
+            raise RuntimeError("an inplace operation changed a bank's batch between its forward and its backward")
         if not _keeps_graph():
-            del ctx.lookup  # a loss that is kept for logging must not keep a workspace
+            ctx.lookup = None  # a loss that is kept for logging must not keep a workspace
         if flight.weights is None:
             return None, trainer.backward(flight, gradient, True, False), None
         train, differentiate_weights = ctx.needs_input_grad[:2]

@@ -82,6 +82,13 @@ class Flight:
             if tensor is not None:
                 tensor.record_stream(stream)
 
+    def versions(self) -> tuple[int, int, int]:
+        """PyTorch's counts of writes to the tensors that the lookup points at."""
+        try:
+            return self.indices._version, self.offsets._version, 0 if self.weights is None else self.weights._version
+        except RuntimeError as error:
+            raise RuntimeError("a batch made in inference mode cannot train a bank: clone its tensors") from error
+
     def received_indices(self) -> int:
         """Of a sharded lookup: the ids that all ranks sent to this one."""
         info = _abi.LookupInfo.of()

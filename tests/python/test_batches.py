@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import embank
 from twins import FEATURES, WIDTH, assert_same_bits, counting_bank, make_bank, make_batch
@@ -210,9 +211,27 @@ def test_bad_ids_can_be_skipped(device):
     assert bank.check() == (0, 1)
 
 
-def test_changing_the_batch_before_its_backward_is_refused(device):
-    indices, offsets = make_batch(device)
-    output = make_bank(device)(indices, offsets)
-    indices.zero_()
+@pytest.mark.parametrize("part", [0, 1, 2], ids=["indices", "offsets", "weights"])
+@pytest.mark.parametrize("way", ["plain", "prepared", "checkpointed", "saved on the CPU"])
+def test_changing_the_batch_before_its_backward_is_refused(device, part, way):
+    bank, (indices, offsets) = make_bank(device), make_batch(device)
+    batch = indices, offsets, torch.ones(len(indices), device=device)
+    if way == "checkpointed":
+        output = checkpoint(lambda: bank(*batch), use_reentrant=False)
+    elif way == "saved on the CPU":
+        with torch.autograd.graph.save_on_cpu():
+            output = bank(*batch)
+    else:
+        output = bank(bank.prepare(*batch)) if way == "prepared" else bank(*batch)
+    batch[part].zero_()
     with pytest.raises(RuntimeError, match="inplace"):
         output.sum().backward()
+    assert_same_bits(bank, make_bank(device))
+
+
+def test_a_batch_made_in_inference_mode_cannot_train(device):
+    bank = make_bank(device)
+    with torch.inference_mode():
+        batch = make_batch(device)
+    with pytest.raises(RuntimeError, match="inference mode"):
+        bank(*batch)
