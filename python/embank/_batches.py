@@ -216,8 +216,8 @@ class PreparedBatch:
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
-        tensors = [tensor for batch in self._batches for tensor in batch[1:] if tensor is not None]
-        return [tensor._version for tensor in tensors if not tensor.is_inference()]
+        tensors = [tensor for batch in self._batches for tensor in (batch.indices, batch.offsets, batch.weights)]
+        return [tensor._version for tensor in tensors if tensor is not None and not tensor.is_inference()]
 
     def take(self, trainer: Trainer) -> tuple[Selection, list[Batch], list[Flight]]:
         """The prepared work serves the first lookup. A later one, as in a recomputation, does it again."""

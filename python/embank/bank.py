@@ -18,6 +18,7 @@ from ._flight import Flight
 from ._memory import resolve_device
 from ._tables import Tables, restored
 from ._trainer import Trainer
+from ._uncompiled import uncompiled
 from .config import SGD, Feature, Table, UpdateRule
 from .optimizer import BankOptimizer
 from .reports import BatchReport, CacheStats, Piece
@@ -158,6 +159,7 @@ class EmbeddingBank(torch.nn.Module):
             return torch.cat([parts[name] for name in names], dim=1)
         return torch.cat([torch.nn.functional.pad(parts[n], (0, selection.width - parts[n].shape[1])) for n in names])
 
+    @uncompiled
     def prepare(
         self,
         indices: Tensor | PerFeature | KeyedJagged,

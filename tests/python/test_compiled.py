@@ -62,6 +62,17 @@ def test_compiled_autograd_is_refused(fused, forward):
     assert_same_bits(bank, unharmed)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+def test_prepare_inside_a_compiled_function(fused):
+    bank, eager, batch = make_bank("cpu", fused=fused), make_bank("cpu"), make_batch("cpu")
+    compiled = torch.compile(lambda: bank(bank.prepare(*batch)), backend="aot_eager")
+    for _ in range(2):
+        compiled().square().sum().backward()
+        bank.optimizer.step()
+        train(eager, batch)
+    assert_same_bits(bank, eager)
+
+
 @pytest.mark.parametrize("way", ["item", "update"])
 def test_a_rate_set_inside_a_compiled_function(way):
     bank, ids = counting_bank("cpu", embank.SGD(1)), torch.tensor([7])
@@ -74,8 +85,9 @@ def test_a_rate_set_inside_a_compiled_function(way):
             group.update(lr=4.0)
         return ids + 0
 
+    whole = torch.__version__ >= "2.7"  # 2.6 cannot trace a subclass of dict
     bank([ids]).sum().backward()
-    bank([torch.compile(set_rate, fullgraph=True, backend="eager")(ids)]).sum().backward()
+    bank([torch.compile(set_rate, fullgraph=whole, backend="eager")(ids)]).sum().backward()
     assert bank.weight("t")[7].tolist() == [3] * 4
 
 
