@@ -1,10 +1,13 @@
 """A bank's lookup as autograd sees it: a Function in eager mode, custom operators when it is traced."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from torch.compiler import is_dynamo_compiling
 
 from ._flight import Flight, issue_ticket, redeem_ticket
 from ._operators import operator
@@ -13,13 +16,22 @@ from ._trainer import Trainer, trainers
 from ._uncompiled import uncompiled
 
 _Rest = tuple[Trainer, Selection, Tensor, Tensor, Flight | None]  # what autograd need not look at
+_is_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _under_functorch = torch._C._are_functorch_transforms_active
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def _is_recorded() -> bool:
     """True under a compiler or a tracer, which would not see a direct call into the library."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return is_dynamo_compiling() or _is_tracing() or _dispatch_modes() > 0
+
+
+def _refuse_compiled_autograd() -> None:
+    """It never runs the callback that ends a pass, so the update would be lost."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")  # slow to import
+    if compiler is not None and compiler.in_compiled_autograd_region:
+        raise RuntimeError("a bank cannot train under compiled autograd: turn off compiled_autograd")
 
 
 def lookup(
@@ -74,6 +86,8 @@ class _EagerLookup(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
+        if not isinstance(ctx, FunctionCtx):  # a compiler's stand-in
+            _refuse_compiled_autograd()
         if ctx.lookup is None:
             raise RuntimeError("backward reached a bank's lookup a second time: give the first retain_graph=True")
         trainer, flight, versions = ctx.lookup
@@ -173,6 +187,7 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Returns a gradient for the anchor in fused mode too: the compiler deletes an operator whose result is unused."""
     handle, ticket, gradient, indices, offsets, weights, features, pooled, width, train, differentiate = arguments
+    _refuse_compiled_autograd()
     trainer = _trainer(handle)
     flight = redeem_ticket(ticket)
     if flight is None:

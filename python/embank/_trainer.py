@@ -1,7 +1,6 @@
 """When a bank's gradients are applied: at the end of backward(), or at the optimizer's step."""
 
 import itertools
-import sys
 import weakref
 from typing import Any
 
@@ -157,9 +156,6 @@ class Trainer:
         return of_weights
 
     def _take_gradient(self, flight: Flight, gradient: Tensor) -> None:
-        compiler = sys.modules.get("torch._dynamo.compiled_autograd")  # slow to import
-        if compiler is not None and compiler.in_compiled_autograd_region:  # it drops the callback that ends a pass
-            raise RuntimeError("a bank cannot train under compiled autograd: turn off compiled_autograd")
         this_pass = self._pass()
         try:
             if not self.fused:
