@@ -35,7 +35,7 @@ __device__ inline SummedSegment summed_segment(const Job &job, uint32_t index, u
 }
 
 /* One block lays out the segments and their tiles. If the features' bounds are bad, every segment is empty. */
-__global__ void plan_kernel(const __grid_constant__ GroupJob group) {
+static __global__ void plan_kernel(const __grid_constant__ GroupJob group) {
     __shared__ uint32_t bad_features, ids;
     await_previous_kernel();
     const Job &job = group.job;

@@ -48,15 +48,17 @@ struct Grid {
     dim3 blocks;
     unsigned threads = BLOCK;
     size_t shared_bytes = 0;
-    bool early = false;  // may start while the kernel before it drains: it must open with await_previous_kernel()
+    bool early = false;  // may start while the kernel before it drains
     bool urgent = false; // its blocks go before those of kernels on other streams
 };
 
-/* A grid whose kernel opens with await_previous_kernel(). That hides most of a launch's latency, on sm_90 and later. */
+/* A grid whose kernel calls await_previous_kernel() before it meets that kernel's data. That hides most of a launch's
+ * latency, on sm_90 and later. */
 inline Grid early_grid(const eb_device &device, dim3 blocks, unsigned threads = BLOCK, size_t shared_bytes = 0) {
     return {blocks, threads, shared_bytes, device.capability >= 90};
 }
 
+/* Admits the next kernel only after the wait, so a kernel overlaps none but the one just before it. */
 __device__ __forceinline__ void await_previous_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

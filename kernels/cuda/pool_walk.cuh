@@ -48,7 +48,7 @@ struct Mark {
     uint32_t word;
 
     static __device__ Mark of(uint32_t bag, uint32_t end, bool first) {
-        return {end << 16 | bag << 1 | first};
+        return {end << 16 | (bag & 0x7fffU) << 1 | first}; // a bad offset elsewhere can give a tile any number of bags
     }
     /* Within the share. */
     __device__ uint32_t bag() const {
@@ -164,11 +164,12 @@ struct Walker {
         uint32_t wanted = (1U << (end - window)) - (1U << (at - window));
         auto places = *reinterpret_cast<const Vector<uint32_t, WINDOW> *>(&stage.places[window]);
         Packed<T, N> rows[WINDOW] = {};
-        Real weights[WINDOW] = {};
+        Real weights[WINDOW];
         bool real[WINDOW], whole = !General || has_whole_vectors(table, N);
 #pragma unroll
         for (int i = 0; i < WINDOW; i++) {
             real[i] = wanted >> i & 1 && places.at[i] != EB_NO_ROW;
+            weights[i] = ABSENT_FACTOR;
             if (!real[i])
                 continue;
             if constexpr (!Max)

@@ -90,9 +90,10 @@ struct NarrowSum {
     __device__ void gather_as(Quad<float> (&sums)[Quads], uint32_t first, uint32_t count) const {
         const T *gradient = static_cast<const T *>(sum.incoming.gradient.data);
         Packed<T, 4> loaded[Rows * Quads] = {};
-        float factors[Rows] = {};
+        float factors[Rows];
 #pragma unroll
         for (int i = 0; i < Rows; i++) {
+            factors[i] = ABSENT_FACTOR;
             if (i >= count)
                 continue;
             auto source = memory.sources[first + i];
@@ -352,8 +353,13 @@ constexpr bool FIXES_DIMS = IS_LEAN<Ending> &&G::ALIGNED;
 template <class Ending>
 constexpr bool FIXES_DIMS<Ending, void> = false;
 
+/* Unaligned loads of f32 need the registers of the general form. */
 template <class Ending, class G>
-__global__ void __launch_bounds__(BLOCK, std::is_void_v<G> ? 3 : Ending::BLOCKS_PER_SM)
+constexpr uint32_t NARROW_BLOCKS_PER_SM =
+    std::is_void_v<G> || std::is_same_v<G, PlainGradient<float, false>> ? 3 : Ending::BLOCKS_PER_SM;
+
+template <class Ending, class G>
+__global__ void __launch_bounds__(BLOCK, NARROW_BLOCKS_PER_SM<Ending, G>)
     sum_narrow_kernel(const __grid_constant__ SumJob sum, const __grid_constant__ Ending ending) {
     constexpr bool PLAIN = !std::is_void_v<G>;
     __shared__ NarrowMemory<Ending, PLAIN> memory;

@@ -90,7 +90,8 @@ struct SortTiling {
 
     /* For any batch of up to `ids`. Only a segment's last tile can be short. */
     uint32_t most_tiles(uint32_t ids) const {
-        return std::max(std::min(ids / SORT_MIN_TILE, most_blocks), ids / lone_items) + ids / lone_items;
+        uint32_t full_tiles = divide_up(ids, lone_items);
+        return std::max(std::min(divide_up(ids, SORT_MIN_TILE), most_blocks), full_tiles) + full_tiles;
     }
 };
 

@@ -26,6 +26,9 @@ struct alignas(sizeof(Real) * N < 16 ? sizeof(Real) * N : 16) Vector {
 template <class Real>
 using Quad = Vector<Real, 4>;
 
+/* Times a row of zeros it leaves any sum as it is, where 0 would turn -0 into 0. */
+constexpr float ABSENT_FACTOR = -0.0F;
+
 /* N elements as they lie in memory. Widening is a step of its own, so that many loads can be in flight before it. */
 template <class T, int N>
 using Packed = Vector<std::conditional_t<sizeof(T) == 2, uint32_t, T>, sizeof(T) == 2 ? N / 2 : N>;

@@ -151,6 +151,28 @@ BACKEND_TEST(forward, bad_offsets) {
     rig_stop(&r);
 }
 
+/* Work is shared out by the last offset. Without it, one share can hold a whole feature whose own bags are good. */
+BACKEND_TEST(forward, a_large_batch_without_its_last_offset) {
+    const int64_t size = 65536, bags = 3 * size;
+    double *offsets = host_array(bags + 1, sizeof *offsets), *ids = host_array(6 * size, sizeof *ids);
+    for (int64_t bag = 0; bag + 1 < bags; bag++)
+        offsets[bag + 1] = offsets[bag] + (bag < size ? 4 : bag >= 2 * size ? 1 : (bag - size) % 100 == 0 ? 2 : 0);
+    rig r;
+    rig_init(&r, device, 3);
+    r.tables[0].dim = r.tables[1].dim = r.tables[2].dim = 16;
+    r.limits.max_batch_size = size;
+    r.limits.max_indices = (int64_t)offsets[bags - 1] + 1;
+    rig_start(&r);
+    rig_load(&r, (numbers){r.limits.max_indices, ids}, (numbers){bags + 1, offsets}, NOTHING);
+    int reports = rig_forward(&r) == EMBANK_BAD_BATCH;
+    embank_report report = EMBANK_REPORT_INIT;
+    reports += embank_check(r.engine, &report) == EMBANK_BAD_BATCH;
+    cr_assert(reports == 1 && report.fault == EMBANK_FAULT_OFFSET && report.feature == 2 && report.sample == size - 1);
+    rig_stop(&r);
+    free(offsets);
+    free(ids);
+}
+
 BACKEND_TEST(forward, bad_ids) {
     rig r;
     rig_init(&r, device, 2);

@@ -264,3 +264,28 @@ BACKEND_TEST(update, a_row_of_no_columns_keeps_a_state_of_zero) {
     assert_part(&r, 0, EMBANK_SECOND_MOMENT, NUMBERS(0));
     rig_stop(&r);
 }
+
+/* From weights of -0, by sums that underflow to -0. A max_gradient that clamps nothing takes another kernel on CUDA. */
+BACKEND_TEST(update, the_sign_of_a_zero_does_not_depend_on_the_kernel) {
+    const numbers ids = NUMBERS(0, 1, 1, 2, 2, 2, 3, 4, 4, 4, 4, 4);
+    const double tiny[] = {1e-30, 1e-30, 1e-30, 1e-30, 1e-30, 1e-30, 1e-30, 1e-30, 1e-30, 1e-30, 1e-30, 1e-30};
+    double *weights[2];
+    for (int clamps = 0; clamps < 2; clamps++) {
+        rig r;
+        rig_init(&r, device, 1);
+        if (clamps)
+            r.optimizer.max_gradient = 1;
+        rig_start(&r);
+        for (int64_t row = 0; row < 8; row++)
+            ASSERT_OK(
+                embank_write_rows(r.engine, 0, EMBANK_WEIGHTS, row, 1, ((const float[]){-0.F, -0.F, -0.F, -0.F})));
+        rig_load(&r, ids, NUMBERS(0, 12), (numbers){ids.count, tiny});
+        rig_fill_gradient(&r, -1e-30);
+        rig_train(&r);
+        weights[clamps] = rig_read(&r, 0, EMBANK_WEIGHTS, NULL);
+        rig_stop(&r);
+    }
+    cr_assert_arr_eq(weights[0], weights[1], sizeof(double[8][4]));
+    free(weights[0]);
+    free(weights[1]);
+}

@@ -102,3 +102,27 @@ Test(dry_calls, a_sort_is_kept_unless_a_graph_can_replay_the_forward) {
     }
     step_destroy(&data);
 }
+
+static int64_t workspace_bytes(embank_engine *engine, int64_t ids) {
+    embank_limits limits = {.size = sizeof limits, .max_batch_size = ids / 10, .max_indices = ids};
+    embank_lookup *lookup = NULL;
+    embank_lookup_info info = EMBANK_LOOKUP_INFO_INIT;
+    ASSERT_OK(embank_lookup_create(engine, &limits, &lookup));
+    ASSERT_OK(embank_lookup_describe(lookup, &info));
+    ASSERT_OK(embank_lookup_destroy(lookup));
+    return info.workspace_bytes;
+}
+
+Test(dry_calls, ten_times_the_ids_take_at_most_eleven_times_the_workspace) {
+    for (int64_t dim = 1; dim <= 1024; dim *= 4) {
+        model source;
+        model_init(&source, EMBANK_DEVICE_CUDA, EMBANK_SGD);
+        source.config.table_count = source.config.feature_count = 1;
+        source.tables[USER].dim = dim;
+        embank_engine *engine = engine_of(&source);
+        for (int64_t ids = 100; ids < 30000; ids += ids / 16)
+            cr_assert_leq(workspace_bytes(engine, 10 * ids), 11 * workspace_bytes(engine, ids), "dim %ld, %ld ids", dim,
+                          ids);
+        ASSERT_OK(embank_destroy(engine));
+    }
+}

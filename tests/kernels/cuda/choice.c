@@ -1,4 +1,4 @@
-/* Which kernels a batch gets. All forms give the same bits, so no test of results would miss a quick one. */
+/* Which kernels a batch gets. All forms give the same bits, so results cannot show the loss of a quick one. */
 #include "tests/engine/fixture.h"
 #include "tests/kernels/cuda/dry_run.h"
 

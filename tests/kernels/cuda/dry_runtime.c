@@ -71,7 +71,7 @@ cudaError_t REPLACE(cudaSetDevice)(int device) {
 }
 
 cudaError_t REPLACE(cudaGetDeviceProperties)(struct cudaDeviceProp *properties, int device) {
-    *properties = (struct cudaDeviceProp){.name = "dry", .multiProcessorCount = 8, .sharedMemPerBlockOptin = 1 << 17};
+    *properties = (struct cudaDeviceProp){.name = "dry", .multiProcessorCount = 132, .sharedMemPerBlockOptin = 1 << 17};
     return call();
 }
 
