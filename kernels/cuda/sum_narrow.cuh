@@ -415,6 +415,10 @@ __global__ void __launch_bounds__(BLOCK, NARROW_BLOCKS_PER_SM<Ending, G>)
         run(Two{}, 128, 16);
     else if (FIXES_DIMS<Ending, G> && dim == 64)
         run(Two{}, 64, 8);
+    else if (FIXES_DIMS<Ending, G> && dim == 32)
+        run(Two{}, 32, 4);
+    else if (FIXES_DIMS<Ending, G> && dim == 256)
+        run(Two{}, 256, 32);
     else
         run(Two{}, dim, lanes);
 }
