@@ -20,7 +20,7 @@ struct SumLaunch {
 
 template <RowKind Kind, class Ending>
 eb_error launch_seams(const SumLaunch &call, const Ending &ending) {
-    uint32_t blocks = std::min(call.tiles / (BLOCK / WARP) + 1, call.device.processors * Ending::BLOCKS_PER_SM);
+    uint32_t blocks = std::min(call.tiles / (BLOCK / WARP) + 1, call.device.processors * SEAM_BLOCKS_PER_SM);
     return launch(sum_seams_kernel<Ending, Kind>, early_grid(call.device, blocks), call.stream, call.sum, ending,
                   call.tiles, call.closes);
 }

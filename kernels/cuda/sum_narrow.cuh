@@ -60,10 +60,9 @@ struct NarrowMemory {
     typename Ending::template Rows<float, Plain> rows;
 };
 
-template <class Ending, class G, int Quads>
+template <class Ending, class G, int Quads, int InFlight>
 struct NarrowSum {
     static constexpr bool PLAIN = !std::is_void_v<G>;
-    static constexpr int ROWS = SUM_ROWS_IN_FLIGHT;
     using Memory = NarrowMemory<Ending, PLAIN>;
     using Held = typename Ending::template Rows<float, PLAIN>::template Held<Quads>;
 
@@ -156,8 +155,8 @@ struct NarrowSum {
             Quad<float> sums[Quads] = {};
             uint32_t first = span.first(), left = span.count();
 #pragma unroll 1
-            for (; left >= ROWS; first += ROWS, left -= ROWS)
-                gather<ROWS>(sums, first, ROWS);
+            for (; left >= InFlight; first += InFlight, left -= InFlight)
+                gather<InFlight>(sums, first, InFlight);
             __syncwarp();
             Destination to = {};
             Held held = {};
@@ -165,8 +164,8 @@ struct NarrowSum {
                 to = memory.destinations[listed_at(piece)];
                 memory.rows.fetch(held, to, place());
             }
-            if (__any_sync(ALL_LANES, left > 1))
-                gather<ROWS - 1>(sums, first, left);
+            if (InFlight > 2 && __any_sync(ALL_LANES, left > 1))
+                gather<InFlight - 1>(sums, first, left);
             else
                 gather<1>(sums, first, left);
             if (span.joins() & (Span::FOLLOWS | Span::PRECEDES)) {
@@ -344,7 +343,7 @@ __device__ __forceinline__ void open_lists(const SumJob &sum, Memory &memory) {
     }
 }
 
-/* A lean ending gets more kernels: for unaligned gradients, and with the usual dims as constants. */
+/* A lean ending gets more kernels: for unaligned gradients, and with dims that are powers of two as constants. */
 template <class Ending>
 constexpr bool IS_LEAN = false;
 
@@ -352,6 +351,28 @@ template <class Ending, class G>
 constexpr bool FIXES_DIMS = IS_LEAN<Ending> &&G::ALIGNED;
 template <class Ending>
 constexpr bool FIXES_DIMS<Ending, void> = false;
+
+/* With two quads to a lane and the dim in a register. One row more would spill a load, and so wait for it. */
+template <class Ending, class G>
+constexpr int ROWS_THAT_FIT = std::is_void_v<G>                                                 ? 2
+                              : IS_LEAN<Ending> &&std::is_same_v<G, PlainGradient<float, true>> ? 3
+                                                                                                : SUM_ROWS_IN_FLIGHT;
+
+/* Calls run(quads, rows in flight, dim), the first two as types. */
+template <class Ending, class G, uint32_t Fixed = NARROW_MAX_DIM, class Run>
+__device__ __forceinline__ void with_row_shape(uint32_t dim, Run run) {
+    using Usual = std::integral_constant<int, SUM_ROWS_IN_FLIGHT>;
+    if constexpr (FIXES_DIMS<Ending, G> && Fixed >= SUM_MIN_FIXED_DIM) {
+        if (dim == Fixed)
+            run(std::integral_constant<int, sum_quads(Fixed)>{}, Usual{}, Fixed);
+        else
+            with_row_shape<Ending, G, Fixed / 2>(dim, run);
+    } else if (sum_quads(dim) == 1) {
+        run(std::integral_constant<int, 1>{}, Usual{}, dim);
+    } else {
+        run(std::integral_constant<int, 2>{}, std::integral_constant<int, ROWS_THAT_FIT<Ending, G>>{}, dim);
+    }
+}
 
 /* Unaligned loads of f32 need the registers of the general form. */
 template <class Ending, class G>
@@ -403,24 +424,10 @@ __global__ void __launch_bounds__(BLOCK, NARROW_BLOCKS_PER_SM<Ending, G>)
     stage_tile<G>(sum, memory, entries, stretch_shift);
     __syncthreads();
     uint32_t long_pieces = memory.long_pieces, pieces = long_pieces + memory.short_pieces;
-    auto run = [&](auto quads, uint32_t row_dim, uint32_t group_lanes) {
-        NarrowSum<Ending, G, decltype(quads)::value>{sum,           memory,      row_dim, group_lanes,
-                                                     stretch_shift, long_pieces, pieces,  whole}
-            .run();
-    };
-    using Two = std::integral_constant<int, 2>;
-    if (sum_quads(dim) == 1)
-        run(std::integral_constant<int, 1>{}, dim, lanes);
-    else if (FIXES_DIMS<Ending, G> && dim == 128)
-        run(Two{}, 128, 16);
-    else if (FIXES_DIMS<Ending, G> && dim == 64)
-        run(Two{}, 64, 8);
-    else if (FIXES_DIMS<Ending, G> && dim == 32)
-        run(Two{}, 32, 4);
-    else if (FIXES_DIMS<Ending, G> && dim == 256)
-        run(Two{}, 256, 32);
-    else
-        run(Two{}, dim, lanes);
+    with_row_shape<Ending, G>(dim, [&](auto quads, auto in_flight, uint32_t row_dim) {
+        using Sum = NarrowSum<Ending, G, decltype(quads)::value, decltype(in_flight)::value>;
+        Sum{sum, memory, row_dim, sum_lanes(row_dim), stretch_shift, long_pieces, pieces, whole}.run();
+    });
 }
 
 } // namespace eb

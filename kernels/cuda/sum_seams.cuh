@@ -77,7 +77,7 @@ __device__ __forceinline__ void finish_seam(const SumJob &sum, const Ending &end
 
 /* One wave of blocks. It takes step counts from the seams, so a backward's last launch is free to raise them. */
 template <class Ending, RowKind Kind>
-__global__ void __launch_bounds__(BLOCK, Ending::BLOCKS_PER_SM)
+__global__ void __launch_bounds__(BLOCK, SEAM_BLOCKS_PER_SM)
     sum_seams_kernel(const __grid_constant__ SumJob sum, const __grid_constant__ Ending ending, uint32_t tiles,
                      bool closes) {
     await_previous_kernel();

@@ -97,10 +97,11 @@ struct SortTiling {
 
 /* ---- Summing by row: a narrow row fits a lane group's registers, and a wide one passes through memory ---- */
 
-constexpr uint32_t SUM_BLOCKS_PER_SM = 4;
+constexpr uint32_t SUM_BLOCKS_PER_SM = 4, SEAM_BLOCKS_PER_SM = 3;
 constexpr uint32_t SUM_ROWS_IN_FLIGHT = 4;
 constexpr uint32_t SUM_MAX_TILE = 1024;
 constexpr uint32_t SUM_MIN_STRETCH = 4;
+constexpr uint32_t SUM_MIN_FIXED_DIM = 8;
 constexpr uint32_t NARROW_MAX_DIM = 256;
 
 enum RowKind { NARROW, WIDE, ROW_KINDS };
@@ -110,7 +111,7 @@ __host__ __device__ inline RowKind row_kind(const eb_table &table) {
 }
 
 /* Two quads to a lane halve the work per row, which pays once a row is more than 64 bytes of gradient. */
-__host__ __device__ inline uint32_t sum_quads(uint32_t dim) {
+__host__ __device__ constexpr uint32_t sum_quads(uint32_t dim) {
     return dim <= 16 ? 1 : 2;
 }
 
