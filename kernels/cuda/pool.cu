@@ -23,14 +23,12 @@ __device__ __forceinline__ void read_ahead(const void *array, const Share &share
             items[round] = static_cast<const T *>(array)[share.first_position + at];
 }
 
-/* Returns whether this thread met an id that counts as padding. */
 template <class Id, bool General>
-__device__ __forceinline__ bool stage_ids(const PoolJob &pool, Stage<General> &stage, const Share &share,
+__device__ __forceinline__ void stage_ids(const PoolJob &pool, Stage<General> &stage, const Share &share,
                                           const eb_table &table) {
     Id ids[STAGE_ROUNDS] = {};
     read_ahead(pool.job.batch.indices, share, ids);
     uint32_t rows = table.rows;
-    bool drops = false;
 #pragma unroll
     for (uint32_t round = 0; round < STAGE_ROUNDS; round++) {
         uint32_t at = round * BLOCK + threadIdx.x, row = (uint32_t)ids[round];
@@ -40,9 +38,9 @@ __device__ __forceinline__ bool stage_ids(const PoolJob &pool, Stage<General> &s
         if (bad && blockIdx.y == 0)
             note_bad_id(pool.job, pool.space, pool.reporter, share.first_position + at);
         stage.places[at] = dropped ? EB_NO_ROW : General ? place_of(table, row) : row;
-        drops |= dropped;
+        if (dropped)
+            stage.has_padding = true;
     }
-    return drops;
 }
 
 template <bool General>
@@ -142,8 +140,7 @@ __device__ __forceinline__ void walk(const PoolJob &pool, Stage<false> &stage, c
 
 /* The general form adds max, f64, and rows or outputs that are not plain. It sums in the same order. */
 template <bool General>
-__global__ void __launch_bounds__(BLOCK, General ? GENERAL_POOL_BLOCKS_PER_SM : POOL_BLOCKS_PER_SM)
-    pool_kernel(const __grid_constant__ PoolJob pool) {
+__global__ void __launch_bounds__(BLOCK, POOL_BLOCKS_PER_SM) pool_kernel(const __grid_constant__ PoolJob pool) {
     __shared__ Stage<General> stage;
     __shared__ Share staged;
     __shared__ uint32_t next_bag;
@@ -174,12 +171,13 @@ __global__ void __launch_bounds__(BLOCK, General ? GENERAL_POOL_BLOCKS_PER_SM : 
         if (job.batch.weights)
             touch(job.batch.weights, job.batch.weight_dtype, begin, share.ids);
         const eb_table &table = job.tables[share.feature.table];
-        bool drops = job.batch.index_dtype == EB_I64 ? stage_ids<uint64_t>(pool, stage, share, table)
-                                                     : stage_ids<uint32_t>(pool, stage, share, table);
-        if (drops)
-            stage.has_padding = true;
+        if (job.batch.index_dtype == EB_I64)
+            stage_ids<uint64_t>(pool, stage, share, table);
+        else
+            stage_ids<uint32_t>(pool, stage, share, table);
         if (threadIdx.x < Stage<General>::WINDOW)
             stage.places[share.ids + threadIdx.x] = 0;
+        share.tile = blockIdx.x;
         share.dim = table.dim;
         share.dtype = table.dtype;
         share.rows = table.weights;

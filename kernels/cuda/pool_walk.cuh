@@ -85,6 +85,7 @@ struct Share {
     eb_feature feature;
     uint32_t first_bag, first_sample, first_position, ids;
     uint32_t dim, lanes, stretch;
+    uint32_t tile; // from blockIdx, addresses would be worked out before the walk, and spilled
     eb_dtype dtype;
     uint32_t pitch; // with `rows`, for the plain form
     const void *rows;
@@ -144,9 +145,9 @@ struct Walker {
         if (column >= share.dim)
             return;
         const ForwardSpace &space = pool.space;
-        Real *values = head ? space.values.head<Real>(blockIdx.x) : space.values.tail<Real>(blockIdx.x);
-        uint32_t *positions =
-            head ? space.positions.head<uint32_t>(blockIdx.x) : space.positions.tail<uint32_t>(blockIdx.x);
+        uint32_t tile = share.tile;
+        Real *values = head ? space.values.head<Real>(tile) : space.values.tail<Real>(tile);
+        uint32_t *positions = head ? space.positions.head<uint32_t>(tile) : space.positions.tail<uint32_t>(tile);
 #pragma unroll
         for (int i = 0; i < N; i++) {
             values[column + i] = sum.values[i];
@@ -154,7 +155,7 @@ struct Walker {
                 positions[column + i] = sum.positions[i];
         }
         if (column == 0)
-            (head ? space.seams[blockIdx.x].head_count : space.seams[blockIdx.x].tail_count) = sum.positions[0];
+            (head ? space.seams[tile].head_count : space.seams[tile].tail_count) = sum.positions[0];
     }
 
     /* Adds the ids [at, end), as far as they lie in the aligned window around `at`. Returns where that stopped. */
@@ -270,9 +271,15 @@ struct Walker {
             sum.append(heads()[group * share.lanes + (threadIdx.x & (share.lanes - 1))]);
     }
 
+    /* The share's fields are read again after each barrier, so that the walk need not keep what follows from them. */
+    __device__ uint32_t lane_group() const {
+        return threadIdx.x >> (__ffs(share.lanes) - 1);
+    }
+
     __device__ void walk() {
-        uint32_t lanes = share.lanes, group = threadIdx.x >> (__ffs(lanes) - 1);
-        for (column = (blockIdx.y * lanes + (threadIdx.x & (lanes - 1))) * N;; column += gridDim.y * WARP * N) {
+        for (uint32_t slab = blockIdx.y;; slab += gridDim.y) {
+            uint32_t group = lane_group();
+            column = (slab * WARP + (threadIdx.x & (share.lanes - 1))) * N;
             Sum sum;
             sum.clear();
             uint32_t end = min((group + 1) * share.stretch, share.ids);
@@ -282,6 +289,7 @@ struct Walker {
             else
                 last = walk_stretch(sum, group * share.stretch, end);
             __syncthreads();
+            group = lane_group();
             if (last.first() && last.end() > end) {
                 append_heads(sum, group + 1, last.end());
                 if (last.end() <= share.ids)
@@ -294,7 +302,7 @@ struct Walker {
                 append_heads(sum, 0, stage.marks[0].end());
                 hand_on(sum, true);
             }
-            if ((column / (WARP * N) + gridDim.y) * WARP * N >= share.dim)
+            if ((slab + gridDim.y) * WARP * N >= share.dim)
                 return;
             __syncthreads();
         }

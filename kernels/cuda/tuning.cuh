@@ -17,7 +17,7 @@ __host__ __device__ inline uint32_t lanes_for(uint32_t dim, uint32_t elements) {
 
 /* ---- Pooling: tiles of equal cost, where an id costs 1 ---- */
 
-constexpr uint32_t POOL_BLOCKS_PER_SM = 4, GENERAL_POOL_BLOCKS_PER_SM = 3;
+constexpr uint32_t POOL_BLOCKS_PER_SM = 4;
 constexpr uint32_t POOL_ROWS_IN_FLIGHT = 8;
 constexpr uint32_t POOL_MIN_TILE = 128;
 constexpr uint32_t POOL_MAX_TILE = 1024;
@@ -34,10 +34,9 @@ struct PoolTiling {
 
     /* A tile takes its features one after another, so small batches make bags dear: a feature then fills a tile. */
     PoolTiling(const eb_lookup &lookup, uint32_t batch_size)
-        : max_tile(lookup.max_dim > 256 ? POOL_MAX_TILE / 4 : POOL_MAX_TILE),
+        : wave(lookup.model->device.processors * POOL_BLOCKS_PER_SM),
+          max_tile(lookup.max_dim > 256 ? POOL_MAX_TILE / 4 : POOL_MAX_TILE),
           bag_cost(std::max(POOL_MIN_TILE / std::max(batch_size, 1U), 1U)) {
-        bool surely_general = lookup.has_max || lookup.has_f64 || lookup.max_dim % 4 != 0;
-        wave = lookup.model->device.processors * (surely_general ? GENERAL_POOL_BLOCKS_PER_SM : POOL_BLOCKS_PER_SM);
         /* A power of two of tiles to a feature, so that features of equal cost share none. */
         if (lookup.feature_count <= wave)
             wave = lookup.feature_count << (bit_width(wave / lookup.feature_count) - 1);
