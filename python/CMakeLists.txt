@@ -8,8 +8,10 @@ list(GET CJSON_LINK_LIBRARIES 0 cjson)
 file(REAL_PATH ${cjson} cjson)
 string(REGEX MATCH "^[0-9]+" cjson_major ${CJSON_VERSION})
 install(FILES ${cjson} DESTINATION embank/lib RENAME libcjson.so.${cjson_major} COMPONENT python)
-find_file(CJSON_LICENSE NAMES copyright LICENSE PATHS ${CJSON_PREFIX}/share
+find_file(CJSON_LICENSE NAMES copyright LICENSE PATHS ${CJSON_PREFIX}/share ${CJSON_INCLUDEDIR}/../share
           PATH_SUFFIXES doc/libcjson1 licenses/cjson NO_DEFAULT_PATH)
 if(CJSON_LICENSE)
   install(FILES ${CJSON_LICENSE} DESTINATION embank/lib RENAME libcjson.license COMPONENT python)
+else()
+  message(WARNING "The wheel holds cJSON, whose licence was not found: set CJSON_LICENSE before you share it.")
 endif()

@@ -48,3 +48,4 @@ def test_the_wheel_trains_from_another_folder(tmp_path):
     mapped = subprocess.check_output([sys.executable, "-c", TRAIN], cwd=tmp_path, env=environment, text=True)
     assert f"{site}/embank/lib/libembank.so" in mapped
     assert f"{site}/embank/lib/libcjson.so" in mapped
+    assert "Permission is hereby granted" in (site / "embank/lib/libcjson.license").read_text()
