@@ -148,7 +148,7 @@ __device__ void write_items(const GroupSpace &space, const SortMemory &memory, c
             values[i] = memory.values[at];
             shifts[i] = alone ? start : memory.bin_shifts[digit.of(keys[i])];
         }
-        uint32_t end = eb_bits_of(after_loads(eb_float_of(count), shifts, zero));
+        uint32_t end = bits_after_loads(count, shifts, zero);
 #pragma unroll
         for (uint32_t i = 0; i < IN_FLIGHT; i++) {
             if (uint32_t at = first + i * WRITERS; at < end) {
@@ -238,7 +238,7 @@ __device__ void draw_job(const GroupJob &group, Piece &piece) {
     const GroupSpace &space = group.space;
     uint32_t segments = group.job.segment_count, all_tiles = space.sort_tiles[segments];
     for (;;) {
-        uint32_t number = by_first_lane([&] { return atomicAdd(&space.plan->next_job, 1U); });
+        uint32_t number = by_first_lane([&] { return atomicAdd(space.next_job, 1U); });
         if (number >= segments + all_tiles * (group.passes + 1))
             break;
         uint32_t segment = number, tile = EB_NO_ROW, stage = 0;

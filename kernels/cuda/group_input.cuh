@@ -70,7 +70,7 @@ __device__ __forceinline__ void read_keys(const GroupJob &group, const TileInput
 #pragma unroll
         for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++)
             ids[i] = *id(at + min(i * WARP, last));
-        uint32_t rows = eb_bits_of(after_loads(eb_float_of(input.rows), ids, job.zero));
+        uint32_t rows = bits_after_loads(input.rows, ids, job.zero);
 #pragma unroll
         for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++)
             staged[at + min(i * WARP, last)] = ids[i] >= rows || ids[i] == padding ? dropped : ids[i];

@@ -58,7 +58,7 @@ static __global__ void plan_kernel(const __grid_constant__ GroupJob group) {
     });
     uint32_t stretch = group.tiling.stretch(ids);
     if (threadIdx.x == 0)
-        *space.plan = {0};
+        *space.next_job = 0;
     auto segment_size = [&](uint32_t index) {
         const eb_segment &segment = job.segments[index];
         const eb_table &table = job.tables[segment.table];

@@ -112,14 +112,19 @@ __device__ __forceinline__ T *advance(T *base, uint32_t count, uint32_t pitch) {
 /* `value`, but only once all the loads have landed. Short of registers, the compiler would start on the first rows
  * before it asks for the last, and so wait for memory several times. `zero` must be unknown to it. */
 template <class Loaded, int Count>
-__device__ __forceinline__ float after_loads(float value, const Loaded (&loads)[Count], uint32_t zero) {
+__device__ __forceinline__ uint32_t bits_after_loads(uint32_t value, const Loaded (&loads)[Count], uint32_t zero) {
 #pragma unroll
     for (const Loaded &load : loads) {
         uint32_t word;
         memcpy(&word, &load, sizeof word);
         zero &= word;
     }
-    return eb_float_of(eb_bits_of(value) | zero);
+    return value | zero;
+}
+
+template <class Loaded, int Count>
+__device__ __forceinline__ float after_loads(float value, const Loaded (&loads)[Count], uint32_t zero) {
+    return eb_float_of(bits_after_loads(eb_bits_of(value), loads, zero));
 }
 
 /* The first `count` of N elements, zeros after them. With `whole`, all N may be read, in one aligned load. */

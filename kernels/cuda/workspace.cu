@@ -28,7 +28,7 @@ void take_forward(Carver &carver, const eb_lookup &lookup, ForwardSpace &space) 
 void take_group(Carver &carver, const eb_lookup &lookup, GroupSpace &space) {
     size_t bounds = (size_t)lookup.segment_count + 1;
     SortTiling sorting(lookup.model->device);
-    carver.take(space.plan, 1);
+    carver.take(space.next_job, 1);
     carver.take(space.member_starts, (size_t)lookup.feature_count + 1);
     carver.take(space.starts, bounds);
     carver.take(space.sort_tiles, bounds);

@@ -81,10 +81,6 @@ struct SumSeam {
     int64_t step;
 };
 
-struct GroupPlan {
-    uint32_t next_job;
-};
-
 /* What a tile of sums must know of its segment, in one load. */
 struct alignas(16) SummedSegment {
     uint32_t table, dim, tile_size;
@@ -93,7 +89,7 @@ struct alignas(16) SummedSegment {
 
 /* Each segment's occurrences, sorted by row and then by position; padding comes last, as EB_NO_ROW. */
 struct GroupSpace {
-    GroupPlan *plan;
+    uint32_t *next_job;
     uint32_t *member_starts;        // features + 1: where each member's occurrences start before sorting
     uint32_t *starts;               // segments + 1
     uint32_t *sort_tiles;           // segments + 1: the first tile of each segment that needs several
