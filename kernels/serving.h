@@ -12,15 +12,6 @@
 extern "C" {
 #endif
 
-/* The CPU never writes to an export's mapped rows. It keeps the rows that deltas have changed in patches, one for each
- * EB_PATCH_ROWS neighbouring rows. */
-#define EB_PATCH_ROWS 64
-
-typedef struct eb_patch {
-    uint64_t present; /* a bit for each row that the patch holds */
-    char *rows;       /* those rows, ascending, with no gaps */
-} eb_patch;
-
 /* What a keyed table reads for an id that has no row: what training would have read. */
 typedef struct eb_unseen {
     eb_init init; /* zeros are a constant of 0 */
@@ -32,9 +23,9 @@ typedef struct eb_unseen {
 
 typedef struct eb_served_table {
     const char *rows;
-    const eb_patch *patches;      /* CPU; NULL until a delta has changed a row */
+    const char *added_rows;       /* CPU: the rows from row_count on, which deltas have added to a keyed table */
     uint32_t pitch, range_offset; /* in bytes: from row to row, and from a row's start to its scale and bias */
-    uint32_t row_count, dim;      /* row_count bounds an ordinary table's ids */
+    uint32_t row_count, dim;      /* row_count is the export's, and bounds an ordinary table's ids */
     eb_encoding encoding;
     eb_key_index index; /* its buckets are NULL unless the table is keyed */
     eb_unseen unseen;
@@ -108,14 +99,10 @@ EB_INLINE void eb_copy_bucket(const eb_bucket *bucket, const eb_key_index *to) {
             eb_index_add(to, bucket->ids[entry], bucket->rows[entry] - 1);
 }
 
-/* Where a patch has, or would have, a row among its rows. */
-EB_INLINE uint32_t eb_place_in_patch(uint64_t present, uint32_t row) {
-    uint64_t before = present & ((1ULL << row % EB_PATCH_ROWS) - 1);
-#ifdef __CUDA_ARCH__
-    return __popcll(before);
-#else
-    return (uint32_t)__builtin_popcountll(before);
-#endif
+/* The address of a row on the CPU. */
+EB_INLINE uintptr_t eb_host_row(const eb_served_table *table, uint32_t row) {
+    const uintptr_t before_added = (uintptr_t)table->added_rows - (uintptr_t)table->row_count * table->pitch;
+    return (row < table->row_count ? (uintptr_t)table->rows : before_added) + (uintptr_t)row * table->pitch;
 }
 
 EB_INLINE float eb_as_trained(const eb_unseen *unseen, double value) {

@@ -51,7 +51,8 @@ static embank_status map_file(eb_mapped_export *mapped, const eb_manifest *manif
                               mapped_file *source) {
     size_t bytes = (size_t)source->file.bytes;
     EB_TRY(eb_read_tensor_index(&source->file, &mapped->memory, &source->index));
-    void *data = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, source->file.descriptor, 0);
+    /* A server may make the rows writable, and must then be charged only for the pages that it writes. */
+    void *data = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE | MAP_NORESERVE, source->file.descriptor, 0);
     if (data == MAP_FAILED)
         return eb_io_failure("map", source->file.path);
     mapped->mappings[mapped->mapping_count++] = (eb_mapping){data, bytes};

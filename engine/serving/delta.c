@@ -4,12 +4,13 @@
 #include "engine/serving/delta.h"
 
 #include "engine/serving/ids.h"
-#include "engine/serving/patches.h"
+#include "engine/serving/pages.h"
 
 #include <stdlib.h>
 
-/* The CPU opens the gate after this much work, counted in cache lines. A GPU is quick enough to do all at once. */
-#define LINES_PER_TURN 8192U
+/* The CPU asks whether its turn is over after this much work, counted in cache lines. A GPU is quick enough to do all
+ * at once. */
+#define LINES_AT_ONCE 1024U
 
 /* Ids and their rows, as offsets into the arena. */
 typedef struct id_list {
@@ -32,8 +33,6 @@ typedef struct application {
     change *changes;
     char *lists;    /* the lists' arena, in host memory */
     eb_block arena; /* the same in engine memory, followed on a GPU by the values */
-    uint32_t lines; /* of work since the gate was last open */
-    eb_replacements replacements;
 } application;
 
 static embank_status check_chain(const eb_serving_bank *bank, const eb_mapped_export *delta, const char *folder) {
@@ -51,7 +50,7 @@ static embank_status check_chain(const eb_serving_bank *bank, const eb_mapped_ex
         const eb_exported_table *given = &delta->tables[t];
         fits = given->dim == table->descriptor.dim && (eb_encoding)given->dtype == table->descriptor.encoding &&
                given->keyed == (table->config->keys != NULL) && given->rows + given->removed_count <= EMBANK_MAX_ROWS &&
-               (given->keyed || delta->config->tables[t].rows == table->exported_rows);
+               (given->keyed || delta->config->tables[t].rows == table->descriptor.row_count);
     }
     return fits ? EMBANK_OK : EB_FAIL(EMBANK_DAMAGED, "the delta in %s does not fit the tables of its parent", folder);
 }
@@ -139,11 +138,9 @@ static embank_status prepare(application *a, change *c) {
     }
     if (c->written.count == 0)
         return EMBANK_OK;
-    if (eb_is_worth_owning(c->table, c->written.count))
-        EB_TRY(eb_own_rows(c->table, &a->bank->gate));
     EB_TRY(eb_reserve_rows(c->table, &a->bank->gate, end));
     if (eb_on_cpu(a->device))
-        return c->table->owns_rows ? EMBANK_OK : eb_widen_patches(c->table, rows, c->written.count, &a->replacements);
+        return eb_copy_pages(c->table, rows, c->written.count);
     EB_TRY(upload(a, c->written.rows, rows, c->written.count, sizeof *rows));
     return upload(a, c->weights, c->delta->weights, c->written.count, (size_t)c->delta->row_bytes);
 }
@@ -152,15 +149,12 @@ static embank_status prepare(application *a, change *c) {
 static uint32_t take_turn(application *a, uint32_t left, size_t item_bytes) {
     if (!eb_on_cpu(a->device))
         return left;
-    if (a->lines >= LINES_PER_TURN) {
+    if (eb_gate_turn_is_over(&a->bank->gate)) {
         eb_gate_open_and_rest(&a->bank->gate);
         (void)eb_gate_close(&a->bank->gate); /* only a GPU can fail */
-        a->lines = 0;
     }
-    uint32_t lines = (uint32_t)(item_bytes / 64 + 1), count = (LINES_PER_TURN - a->lines) / lines + 1;
-    count = count < left ? count : left;
-    a->lines += count * lines;
-    return count;
+    const uint32_t count = LINES_AT_ONCE / (uint32_t)(item_bytes / 64 + 1) + 1;
+    return count < left ? count : left;
 }
 
 static embank_status write_rows(application *a, const change *c) {
@@ -202,33 +196,24 @@ static embank_status commit(application *a) {
 static embank_status apply(application *a, const char *folder) {
     EB_TRY(check_chain(a->bank, &a->delta, folder));
     EB_TRY(allocate_changes(a));
-    embank_status status = EMBANK_OK;
-    for (int64_t t = 0; t < a->delta.config->table_count && status == EMBANK_OK; t++)
-        status = prepare(a, &a->changes[t]);
-    eb_replace_patches(&a->replacements);
-    EB_TRY(status);
-    status = commit(a);
+    for (int64_t t = 0; t < a->delta.config->table_count; t++)
+        EB_TRY(prepare(a, &a->changes[t]));
+    embank_status status = commit(a);
     eb_gate_open(&a->bank->gate);
     return status;
 }
 
 embank_status eb_apply_delta(eb_serving_bank *bank, const char *folder) {
-    application *a = eb_calloc(1, sizeof *a, "a delta");
-    if (!a)
-        return EMBANK_OUT_OF_MEMORY;
-    a->bank = bank;
-    a->device = &bank->device;
-    a->replacements.gate = &bank->gate;
-    embank_status status = eb_mapped_export_open(folder, &a->delta);
+    application a = {.bank = bank, .device = &bank->device};
+    embank_status status = eb_mapped_export_open(folder, &a.delta);
     if (status == EMBANK_OK) {
         pthread_mutex_lock(&bank->applying);
-        status = apply(a, folder);
+        status = apply(&a, folder);
         pthread_mutex_unlock(&bank->applying);
     }
-    eb_release(a->device, &a->arena);
-    free(a->lists);
-    free(a->changes);
-    eb_mapped_export_close(&a->delta);
-    free(a);
+    eb_release(a.device, &a.arena);
+    free(a.lists);
+    free(a.changes);
+    eb_mapped_export_close(&a.delta);
     return status;
 }

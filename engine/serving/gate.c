@@ -3,6 +3,7 @@
 #include <time.h>
 
 #define NANOSECONDS 1000000000
+#define SHORTEST_TURN 100000 /* nanoseconds */
 
 static int64_t now(void) {
     struct timespec time;
@@ -32,9 +33,15 @@ void eb_gate_leave(eb_gate *gate, bool leaves_work_queued) {
 embank_status eb_gate_close(eb_gate *gate) {
     int64_t asked_at = now();
     pthread_rwlock_wrlock(&gate->lock);
+    int64_t waited = now() - asked_at;
     gate->closed_at = asked_at;
+    gate->turn_ends_at = asked_at + waited + (waited > SHORTEST_TURN ? waited : SHORTEST_TURN);
     bool has_queued = atomic_exchange_explicit(&gate->has_queued, false, memory_order_relaxed);
     return has_queued ? eb_synchronize(gate->device) : EMBANK_OK;
+}
+
+bool eb_gate_turn_is_over(const eb_gate *gate) {
+    return now() >= gate->turn_ends_at;
 }
 
 void eb_gate_open(eb_gate *gate) {

@@ -19,12 +19,11 @@ typedef struct eb_serving_table {
     const embank_table_config *config;
     eb_served_table descriptor;
     eb_served_table *published; /* the copy that kernels read, in engine memory */
-    uint32_t exported_rows;     /* that the export had */
-    uint32_t capacity;          /* the rows that `storage` has room for */
-    bool owns_rows; /* `storage` holds the rows, as on every GPU; else they are mapped, and it holds the patches */
-    eb_block storage;
-    int64_t patched_bytes; /* of the rows in patches */
-    eb_block buckets;      /* keyed: the index's */
+    eb_block storage;           /* a GPU's rows, or the CPU's added ones */
+    uint32_t capacity;          /* the rows below this number have a place, mapped or in `storage` */
+    bool *is_copied;            /* CPU: for each mapped page, once a delta has come (see pages.h) */
+    size_t copied_bytes;
+    eb_block buckets; /* keyed: the index's */
     eb_row_numbers numbers;
 } eb_serving_table;
 
@@ -37,11 +36,6 @@ void eb_serving_table_close(eb_serving_table *table);
 embank_status eb_publish_table(eb_serving_table *table, eb_gate *gate);
 /* Makes `storage` large enough for this many rows. Lookups see no difference. */
 embank_status eb_reserve_rows(eb_serving_table *table, eb_gate *gate, uint32_t rows);
-
-/* Whether the CPU had better copy a mapped table whole than patch this many more of its rows. */
-bool eb_is_worth_owning(const eb_serving_table *table, uint32_t changed_rows);
-/* Copies a mapped table, with its patches, into `storage`. Lookups see no difference. */
-embank_status eb_own_rows(eb_serving_table *table, eb_gate *gate);
 
 static inline uint32_t eb_stored_rows(const eb_serving_table *table) {
     return table->numbers.end - table->numbers.free_count;

@@ -4,43 +4,18 @@
 
 #include "kernels/cpu/serving/sum.h"
 
-/* Without a branch, because whether a row has changed is hard to predict. */
-EB_INLINE eb_found_row address_of(const eb_served_table *table, uint32_t row, bool patched) {
-    eb_found_row base = (eb_found_row)table->rows, place = row;
-    if (patched) {
-        const eb_patch *patch = &table->patches[row / EB_PATCH_ROWS];
-        uint64_t up_to_row = patch->present << (~row % EB_PATCH_ROWS); /* with the row's own bit at the top */
-        eb_found_row changed = (eb_found_row)((int64_t)up_to_row >> 63);
-        base ^= (base ^ (eb_found_row)patch->rows) & changed;
-        place ^= (place ^ (eb_found_row)(__builtin_popcountll(up_to_row) - 1)) & changed;
-    }
-    return base + place * table->pitch;
-}
-
-/* `dtype` and `patched` are constants. */
+/* `dtype` is a constant. */
 EB_INLINE uint32_t find_numbered(const eb_served_table *given, const void *ids, eb_dtype dtype, uint32_t count,
-                                 eb_found_row *restrict rows, bool patched) {
+                                 eb_found_row *restrict rows) {
     const eb_served_table table = *given;
     uint32_t bad = 0;
-    /* A large table's patches are not in the nearest caches, and a short loop has the most of them on their way. */
-    for (size_t i = 0; patched && i < count; i++)
-        eb_prefetch((uintptr_t)table.patches +
-                        (uint32_t)eb_load_integer(ids, dtype, (int64_t)i) / EB_PATCH_ROWS * sizeof(eb_patch),
-                    1);
     for (size_t i = 0; i < count; i++) {
         uint64_t id = (uint64_t)eb_load_integer(ids, dtype, (int64_t)i);
         bool outside = id >= table.row_count;
-        rows[i] = outside ? EB_FOUND_NOTHING : address_of(&table, (uint32_t)id, patched);
+        rows[i] = outside ? EB_FOUND_NOTHING : (eb_found_row)table.rows + (eb_found_row)(uint32_t)id * table.pitch;
         bad += outside;
     }
     return bad;
-}
-
-/* Not inlined, so that its loop has the registers to itself. */
-static __attribute__((noinline)) uint32_t find_patched(const eb_served_table *table, const void *ids, eb_dtype dtype,
-                                                       uint32_t count, eb_found_row *rows) {
-    return dtype == EB_I64 ? find_numbered(table, ids, EB_I64, count, rows, true)
-                           : find_numbered(table, ids, EB_I32, count, rows, true);
 }
 
 static void find_keyed(const eb_served_table *table, const void *ids, eb_dtype dtype, uint32_t count,
@@ -52,7 +27,7 @@ static void find_keyed(const eb_served_table *table, const void *ids, eb_dtype d
             rows[i - EB_LOOKAHEAD] = eb_find_row(&table->index, eb_load_integer(ids, dtype, i - EB_LOOKAHEAD));
     }
     for (uint32_t i = 0; i < count; i++)
-        rows[i] = rows[i] == EB_NO_ROW ? EB_FOUND_UNSEEN : address_of(table, (uint32_t)rows[i], table->patches);
+        rows[i] = rows[i] == EB_NO_ROW ? EB_FOUND_UNSEEN : eb_host_row(table, (uint32_t)rows[i]);
 }
 
 static eb_misses find(const eb_served_table *table, const eb_served_feature *feature, const eb_batch *batch,
@@ -63,11 +38,9 @@ static eb_misses find(const eb_served_table *table, const eb_served_feature *fea
     eb_misses misses = {0};
     if (table->index.buckets)
         find_keyed(table, ids, dtype, count, rows);
-    else if (table->patches)
-        misses.bad = find_patched(table, ids, dtype, count, rows);
     else
-        misses.bad = dtype == EB_I64 ? find_numbered(table, ids, EB_I64, count, rows, false)
-                                     : find_numbered(table, ids, EB_I32, count, rows, false);
+        misses.bad = dtype == EB_I64 ? find_numbered(table, ids, EB_I64, count, rows)
+                                     : find_numbered(table, ids, EB_I32, count, rows);
     for (uint32_t i = 0; feature->has_padding && i < count; i++) {
         bool left_out = feature->pooling != EB_NONE || rows[i] == EB_FOUND_UNSEEN;
         rows[i] = left_out && eb_load_integer(ids, dtype, i) == feature->padding ? EB_FOUND_NOTHING : rows[i];

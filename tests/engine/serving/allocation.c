@@ -37,7 +37,6 @@ CPU_TEST(serving, a_lookup_allocates_nothing) {
 CPU_TEST(serving, each_allocation_can_fail_with_no_leak_and_no_change) {
     twin both = two_tables(EMBANK_POOL_SUM), old = both;
     both.tables[0].dim = old.tables[0].dim = 200;
-    both.tables[0].ballast = 15000; /* so that it is patched, while the other is copied */
     twin_open(&both, device);
     int before[2][300];
     for (int t = 0; t < 2; t++) {

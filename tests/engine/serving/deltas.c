@@ -4,6 +4,9 @@
 
 #include <glob.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 static twin two_tables(int64_t ids) {
     return (twin){.tables = {{ids, 6, EMBANK_EXPORT_INT4}, {ids, 5, EMBANK_EXPORT_INT8, .keyed = true}},
@@ -108,26 +111,57 @@ BACKEND_TEST(serving, a_keyed_table_empties_and_grows) {
     twin_close(&both);
 }
 
-CPU_TEST(serving, deltas_take_memory_for_the_rows_that_differ_until_a_small_table_is_copied) {
+CPU_TEST(serving, deltas_take_memory_only_for_the_pages_that_they_change) {
     enum { IDS = 4096, ROWS = 65536, ROW_BYTES = 7, KEYED_ROW_BYTES = 13 };
+    const int64_t page = sysconf(_SC_PAGESIZE);
     twin both = two_tables(IDS);
     both.tables[0].ballast = both.tables[1].ballast = ROWS - IDS;
     twin_open(&both, device);
     cr_assert(table_info(&both, 0).mapped_bytes == ROWS * ROW_BYTES && table_info(&both, 0).private_bytes == 0);
     const int64_t index_bytes = table_info(&both, 1).private_bytes;
     for (int version = 1; version <= 100; version++) {
+        twin_set(&both, 0, 0, version);
+        twin_set(&both, 0, IDS - 1, version);
         for (int64_t i = 0; i < 20; i++) {
-            twin_set(&both, 0, i * 200, version);
             twin_set(&both, 1, version * 20 + i, version);
             twin_set(&both, 1, version * 20 + i - 20, ABSENT);
         }
         ASSERT_OK(embank_serving_apply(both.bank, twin_export(&both, "delta", true)));
-        cr_assert_eq(table_info(&both, 0).private_bytes, ROWS / 4 + 20 * ROW_BYTES);
-        if (version == 5)
-            cr_assert_leq(table_info(&both, 1).private_bytes, index_bytes + ROWS / 2 + 100 * KEYED_ROW_BYTES);
+        cr_assert(table_info(&both, 0).private_bytes >= page && table_info(&both, 0).private_bytes <= 4 * page);
     }
-    cr_assert(table_info(&both, 1).mapped_bytes == 0);
-    cr_assert_leq(table_info(&both, 1).private_bytes, index_bytes + ROWS * KEYED_ROW_BYTES * 5 / 4);
+    cr_assert_leq(table_info(&both, 1).private_bytes, index_bytes + IDS * KEYED_ROW_BYTES + 2 * page);
+    check_every_id(&both, device);
+    twin_close(&both);
+}
+
+/* The process's private, writable address space, which RLIMIT_DATA limits. */
+static rlim_t data_bytes(void) {
+    char line[256];
+    rlim_t kibibytes = 0;
+    FILE *file = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, file))
+        if (strncmp(line, "VmData:", 7) == 0)
+            kibibytes = strtoul(line + 7, NULL, 10);
+    cr_assert(fclose(file) == 0 && kibibytes > 0);
+    return kibibytes << 10;
+}
+
+CPU_TEST(serving, a_delta_is_refused_if_the_system_grants_no_private_pages) {
+    twin both = two_tables(20);
+    both.tables[0].ballast = 1 << 22;
+    twin_open(&both, device);
+    twin_set(&both, 0, 3, 1);
+    const char *delta = twin_export(&both, "delta", true);
+    struct rlimit usual;
+    cr_assert(getrlimit(RLIMIT_DATA, &usual) == 0);
+    cr_assert(setrlimit(RLIMIT_DATA, &(struct rlimit){data_bytes() + (16 << 20), usual.rlim_max}) == 0);
+    embank_status status = embank_serving_apply(both.bank, delta);
+    cr_assert(setrlimit(RLIMIT_DATA, &usual) == 0);
+    ASSERT_FAILS(status, EMBANK_OUT_OF_MEMORY, "cannot copy the pages");
+    both.tables[0].versions[3] = 0;
+    check_every_id(&both, device);
+    ASSERT_OK(embank_serving_apply(both.bank, delta));
+    both.tables[0].versions[3] = 1;
     check_every_id(&both, device);
     twin_close(&both);
 }
