@@ -59,10 +59,12 @@ eb_error eb_cpu_initialize(const eb_model *model, uint32_t index, eb_init init, 
         state_columns = 0;
     if (!(fills_weights && table->dim > 0) && state_columns == 0)
         return NULL;
+    const eb_matrix weights = eb_weights_of(table);
+    const uint64_t key = eb_step_key(table->key, 0);
 #pragma omp parallel for num_threads(eb_threads_for(model, (uint64_t)table->rows * table->dim))
     for (uint32_t row = 0; row < table->rows; row++) {
         if (fills_weights)
-            kernels->initialize(table, row, init, value);
+            kernels->initialize(table, eb_element(&weights, row, 0), init, value, key, table->first_row + row);
         for (uint32_t column = 0; column < state_columns; column++)
             eb_store_f64(table->second, eb_sum_dtype(table), row * table->second_stride + column, accumulator);
     }

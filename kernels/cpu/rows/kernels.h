@@ -76,26 +76,25 @@ static double dot(const eb_sources *sources, uint32_t row, const void *gradient,
     return sum_partials(partials);
 }
 
-EB_INLINE void initialize_as(const eb_table *table, uint32_t row, eb_init init, double value) {
-    eb_matrix weights = eb_weights_of(table);
-    uint64_t key = eb_step_key(table->key, 0);
-    uint32_t whole_row = table->first_row + row, first_column = table->first_column;
+EB_INLINE void initialize_as(const eb_table *table, void *out, eb_init init, double value, uint64_t key, uint32_t row) {
+    eb_matrix weights = {out, 0, table->dtype};
+    uint32_t first_column = table->first_column;
     for (uint32_t column = 0; column < table->dim; column += LANES) {
         vector weight = {0};
         EACH_LANE {
-            weight[lane] = (real)eb_initial_weight(init, value, key, whole_row, first_column + column + lane);
+            weight[lane] = (real)eb_initial_weight(init, value, key, row, first_column + column + lane);
         }
-        store(eb_element(&weights, row, column), table->dtype, lanes_from(column, table->dim), weight);
+        store(eb_element(&weights, 0, column), table->dtype, lanes_from(column, table->dim), weight);
     }
 }
 
-static void initialize(const eb_table *table, uint32_t row, eb_init init, double value) {
+static void initialize(const eb_table *table, void *out, eb_init init, double value, uint64_t key, uint32_t row) {
     if (init == EB_INIT_UNIFORM)
-        initialize_as(table, row, EB_INIT_UNIFORM, value);
+        initialize_as(table, out, EB_INIT_UNIFORM, value, key, row);
     else if (init == EB_INIT_NORMAL)
-        initialize_as(table, row, EB_INIT_NORMAL, value);
+        initialize_as(table, out, EB_INIT_NORMAL, value, key, row);
     else
-        initialize_as(table, row, EB_INIT_CONSTANT, value);
+        initialize_as(table, out, EB_INIT_CONSTANT, value, key, row);
 }
 
 const eb_row_kernels *KERNELS(void) {

@@ -65,7 +65,8 @@ typedef struct eb_row_kernels {
     double (*dot)(const eb_sources *sources, uint32_t row, const void *gradient, eb_dtype dtype, double limit);
     /* Applies the table's next step to the rows, in order, with their gradients times `scale`. */
     eb_spared_rows (*update)(const eb_table *table, const eb_row_gradients *gradients, double scale);
-    void (*initialize)(const eb_table *table, uint32_t row, eb_init init, double value);
+    /* Writes one row of the table's shape to `out`. The other arguments are those of eb_initial_weight. */
+    void (*initialize)(const eb_table *table, void *out, eb_init init, double value, uint64_t key, uint32_t row);
 } eb_row_kernels;
 
 const eb_row_kernels *eb_portable_kernels(void);
