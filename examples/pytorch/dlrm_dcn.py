@@ -163,6 +163,18 @@ def seconds_and_loss(step: Callable[[Batch], Tensor], batches: list[Batch], step
     return (time.perf_counter() - started) / steps, last_loss
 
 
+def seconds_in_the_bank(step: Callable[[Batch], Tensor], batches: list[Batch]) -> float:
+    """For how long in one step at least one of Embank's kernels is running. Some of them run side by side."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds_and_loss(step, batches, 2 * BATCHES)
+    spans = sorted((each.time_range.start, each.time_range.end) for each in profile.events() if "eb::" in each.name)
+    microseconds = covered_until = 0.0
+    for start, end in spans:
+        microseconds += max(0.0, end - max(start, covered_until))
+        covered_until = max(covered_until, end)
+    return microseconds / 1e6 / (2 * BATCHES)
+
+
 def main() -> None:
     makers = {"embank": embank_tables, "fbgemm": fbgemm_tables}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -172,6 +184,7 @@ def main() -> None:
     parser.add_argument("--max-rows", type=int, default=max(ROWS))
     parser.add_argument("--steps", type=int, default=40, help="in each of five rounds")
     parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="also print the time of the bank's kernels on a GPU")
     options = parser.parse_args()
     device, is_sharded = torch.device(options.device), "RANK" in os.environ
     if "fbgemm" in options.tables and (is_sharded or device.type == "cpu"):
@@ -194,6 +207,8 @@ def main() -> None:
         if rank == 0:
             speed = f"{ranks * options.batch_size / seconds:,.0f} samples a second, {seconds * 1e6:,.0f} µs a step"
             print(f"{name}: {speed}; loss from {losses[0]:.4f} to {losses[-1]:.4f}", flush=True)
+        if options.profile and name == "embank" and device.type == "cuda":
+            print(f"its kernels on rank {rank}: {seconds_in_the_bank(step, batches) * 1e6:,.0f} µs a step", flush=True)
         del step
     if is_sharded:
         dist.destroy_process_group()

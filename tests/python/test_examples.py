@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from ranks import run_on_two_ranks
+
 ROOT = Path(__file__).parents[2]
 MOVIELENS = ROOT.parent / "shared/data/movielens"
 
@@ -55,3 +57,12 @@ def test_dlrm_dcn_runs(device, monkeypatch, capsys):
     first, last = map(float, re.findall(r"loss from (\S+) to (\S+)", capsys.readouterr().out)[0])
     assert 0 < last < float("inf")
     assert last != first
+
+
+def test_dlrm_dcn_runs_sharded(gpu):
+    """Each rank poses as a host of its own, which lets the two share one GPU."""
+    small = ["--batch-size=256", "--max-rows=100000", "--steps=4", "--no-compile"]
+    as_a_host = ["--no-python", "sh", "-c", 'NCCL_HOSTID=rank-$RANK exec "$@"', "sh"]
+    printed = run_on_two_ranks(*as_a_host, sys.executable, ROOT / "examples/pytorch/dlrm_dcn.py", *small)
+    first, last = map(float, re.findall(r"loss from (\S+) to (\S+)", printed)[0])
+    assert 0 < last < first

@@ -1,7 +1,7 @@
 """Small TorchRec models, and batches for them."""
 
 import torch
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 from torchrec.models.dlrm import DLRM
 
 KEYS = ["user", "item", "history", "tags"]
@@ -17,11 +17,18 @@ def bag_configs(pooling=PoolingType.MEAN, shared_key=False, **options):
     ]
 
 
+def sequence_configs(shared_key=False):
+    return [
+        EmbeddingConfig(name=each.name, num_embeddings=20, embedding_dim=4, feature_names=each.feature_names)
+        for each in bag_configs(shared_key=shared_key)
+    ]
+
+
 def dlrm(device=None):
     return DLRM(EmbeddingBagCollection(bag_configs(), device=device), 3, [8, 4], [8, 1])
 
 
-def make_batch(keys=KEYS, sizes=None, weighted=False, inverse=False):
+def make_batch(keys=KEYS, sizes=None, weighted=False, inverse=False, device="cpu"):
     """With `sizes`, each key has a batch size of its own."""
     lengths = torch.randint(4, (sum(sizes) if sizes else 5 * len(keys),))
     ids = torch.randint(20, (int(lengths.sum()),))
@@ -33,4 +40,4 @@ def make_batch(keys=KEYS, sizes=None, weighted=False, inverse=False):
         lengths,
         stride_per_key_per_rank=sizes and [[size] for size in sizes],
         inverse_indices=(list(keys)[::-1], rows.flip(0)) if inverse else None,
-    )
+    ).to(torch.device(device))

@@ -1,6 +1,7 @@
-"""One rank of test_two_ranks_train_as_one, started by torchrun with a scratch folder."""
+"""One rank of test_two_ranks_train_as_one, started by torchrun with a device and a scratch folder."""
 
 import copy
+import os
 import sys
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 import embank
 from embank.torchrec import convert
 
-dist.init_process_group("gloo")
+DEVICE, FOLDER = sys.argv[1:]
+os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"  # lets the ranks share one GPU
+dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
 RANK, WORLD, META = dist.get_rank(), dist.group.WORLD, torch.device("meta")
 RULE = embank.Adagrad(0.1, eps=1e-3)
 SHARDINGS = {"users": {"sharding": "row"}, "movies": {"sharding": "column"}, "tags": {"sharding": "replicated"}}
@@ -40,25 +43,26 @@ def a_large_table_is_never_whole():
         convert(EmbeddingBagCollection(bag_configs(init_fn=torch.zero_), device=META), process_group=WORLD)
 
 
-def trains_as_on_one_rank(device):
+def trains_as_on_one_rank(made_on):
     torch.manual_seed(0)
-    original = dlrm(device)
-    single = convert(copy.deepcopy(original), RULE, seed=1)
-    sharded = convert(original, RULE, process_group=WORLD, tables=SHARDINGS, seed=1)
+    original = dlrm(made_on)
+    single = convert(copy.deepcopy(original), RULE, DEVICE, seed=1).to(DEVICE)
+    sharded = convert(original, RULE, DEVICE, process_group=WORLD, tables=SHARDINGS, seed=1).to(DEVICE)
     wrapped, initial = DistributedDataParallel(sharded), copy.deepcopy(single.state_dict())
     for _ in range(3):
-        batches = [(torch.rand(5, 3), make_batch()) for _ in range(2)]
+        batches = [(torch.rand(5, 3).to(DEVICE), make_batch(device=DEVICE)) for _ in range(2)]
         wrapped(*batches[RANK]).sin().mean().backward()
         torch.cat([single(*batch) for batch in batches]).sin().mean().backward()
         for model in sharded, single:
             torch.optim.SGD(model.parameters(), 0.5).step()
             model.zero_grad()
-    assert_close(whole_state(sharded), single.state_dict())
+    assert_close(whole_state(sharded), single.state_dict(), check_device=False)
     assert not any(torch.equal(value, initial[key]) for key, value in single.state_dict().items())
 
 
-a_large_table_is_never_whole()
+if DEVICE == "cpu":
+    a_large_table_is_never_whole()
 trains_as_on_one_rank(None)
 trains_as_on_one_rank(META)
 dist.destroy_process_group()
-Path(sys.argv[1], f"done-{RANK}").touch()
+Path(FOLDER, f"done-{RANK}").touch()
