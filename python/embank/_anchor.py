@@ -21,7 +21,8 @@ from ._private import (
     allow_in_compiled_code,
     allow_in_foreach,
     as_plain_tensors,
-    in_optimizer,
+    called_by_optimizer,
+    hidden_reduction,
     traced_only_in_callers,
     version_of,
 )
@@ -46,6 +47,11 @@ _SPENT = (
 _ONLY_THE_NORM = (
     "the gradient of a bank's anchor is the 2-norm of the tables' gradient, so {} would miss the tables: clip with "
     "clip_grad_norm_ and norm_type=2, or give the bank's optimizer a max_gradient"
+)
+_FALSE_MEASURE = (
+    "the gradient of a bank's anchor is the 2-norm of the tables' gradient, so a factor that comes from its maximum, "
+    "mean, sum or another norm would be wrong for the tables: clip with clip_grad_norm_ and norm_type=2, or give the "
+    "bank's optimizer a max_gradient. If you only log that measure, take it after the scaling or leave the anchor out"
 )
 _NOT_A_MULTIPLE = (
     "the gradient of a bank's anchor only stands for the tables' gradient, so it can be replaced only by a multiple of "
@@ -225,7 +231,7 @@ def _with_copies_to_work_on(name: str, args: tuple[Any, ...], kwargs: dict[str, 
     if kwargs.get("grad_scale") is not None:  # a fused optimizer, which unscales as it steps
         return args[0], _unscaled_apart(args[1], kwargs["grad_scale"].reciprocal()), *args[2:]
     adds_lists = name == "add_" and "alpha" in kwargs and args[1:] and isinstance(args[0], list | tuple)
-    if adds_lists and any(isinstance(tensor, AnchorGradient) for tensor in args[0]) and in_optimizer():
+    if adds_lists and any(isinstance(tensor, AnchorGradient) for tensor in args[0]) and called_by_optimizer():
         return _copies(args[0]), *args[1:]  # SGD adds Nesterov's momentum to the gradients themselves
     return args
 
@@ -252,7 +258,8 @@ def _check_anchor_write(trainer: "Trainer", name: str, source: Any, alpha: Any) 
     mixes_banks = isinstance(source, Anchor) and _of(source) is not trainer
     if trainer.anchor.grad is None or not (name in _STEPS or name.startswith(FUSED_STEP_PREFIX)) or mixes_banks:
         raise EmbankError(_NOT_A_PARAMETER)
-    trainer.pending.note_dense_step(adds=name == "add_" and not isinstance(alpha, Tensor) and alpha > 0)
+    adds = name == "add_" and not isinstance(alpha, Tensor) and alpha > 0
+    trainer.pending.note_dense_step(adds, subtracts=name == "sub_")
 
 
 def _check_gradient_write(trainer: "Trainer", name: str, operand: Any) -> None:
@@ -267,10 +274,8 @@ def _check_gradient_write(trainer: "Trainer", name: str, operand: Any) -> None:
             raise EmbankError(_SPENT)
     elif name not in ("mul_", "div_") or not _is_factor(operand):
         raise EmbankError(_ONLY_THE_NORM.format(name))
-    elif name == "div_" and pending.is_false_measure(operand):
-        raise EmbankError(_ONLY_THE_NORM.format("dividing by its maximum, mean or sum"))
-    elif isinstance(operand, Tensor) and pending.last_norm_type != 2:
-        raise EmbankError(_ONLY_THE_NORM.format(f"clipping with norm_type={pending.last_norm_type:g}"))
+    elif _may_be_false_measure(trainer, operand):
+        raise EmbankError(_FALSE_MEASURE)
 
 
 def _check_new_gradient(trainer: "Trainer", value: Any) -> None:
@@ -323,13 +328,13 @@ def _follow_gradient(
 ) -> None:
     if name in _NORMS:
         order = kwargs.get("ord", kwargs.get("p", args[1] if args[1:] else 2))
-        trainer.pending.last_norm_type = 2.0 if order in (None, "fro") else float(order)
-        trainer.pending.read_by_element = trainer.pending.last_norm_type != 2
+        trainer.pending.read_by_element = order not in (None, "fro", 2)
     elif name in _BY_ELEMENT:
         trainer.pending.read_by_element = True
-    elif name == "all_reduce" and torch.distributed.get_world_size() > 1:
-        _check_reduction(trainer, kwargs["op"])
-        trainer.pending.note_write()
+    elif name == "all_reduce":
+        _follow_reduction(trainer, kwargs["op"])
+    elif name == "is_complex" and (operation := hidden_reduction()) is not None:
+        _follow_reduction(trainer, operation)
     for made in results:
         if name in _ALIASES:
             _guard_alike(made, gradient, trainer)
@@ -354,20 +359,31 @@ def _follow_multiple(multiple: Multiple, name: str, args: tuple[Any, ...], made:
             trainer.pending.multiples[made] = _writes_to(made)
 
 
-def _check_reduction(trainer: "Trainer", operation: Any) -> None:
+def _follow_reduction(trainer: "Trainer", operation: Any) -> None:
+    if torch.distributed.get_world_size() == 1:
+        return
     if not trainer.tables.sharded:
         raise EmbankError(NOT_SHARDED)
     has_averaged = trainer.fused and "gradient_scale" not in trainer.tables.config["optimizer"]
     if has_averaged and operation == torch.distributed.ReduceOp.SUM and _trains(trainer):
         raise EmbankError(_ALREADY_AVERAGED)
+    trainer.pending.note_write()
 
 
 def _is_scaling(trainer: "Trainer", name: str, gradient: Tensor, args: tuple[Any, ...]) -> bool:
     if name not in ("mul", "div") or len(args) != 2:
         return False
-    if args[1] is gradient:
-        return _is_factor(args[0]) and name == "mul"
-    return _is_factor(args[1]) and not (name == "div" and trainer.pending.is_false_measure(args[1]))
+    factor = args[0] if args[1] is gradient and name == "mul" else args[1]
+    return _is_factor(factor) and not _may_be_false_measure(trainer, factor)
+
+
+def _may_be_false_measure(trainer: "Trainer", factor: Any) -> bool:
+    """With one element, the gradient's maximum or mean is the tables' 2-norm, which theirs is not.
+
+    A number does not show what it was computed from. So after such a measure only a count passes, as of micro-batches.
+    """
+    is_count = not factor.is_floating_point() if isinstance(factor, Tensor) else isinstance(factor, int)
+    return trainer.pending.read_by_element and not is_count
 
 
 def _is_factor(operand: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ._flight import Flight
-from ._private import after_backward, backward_number
+from ._private import after_backward, backward_depth, backward_number
 
 _PASSES_BETWEEN_SWEEPS = 32  # of those that are over
 
@@ -52,12 +52,14 @@ class Passes:
         """For a forward during a backward(). Its gradient belongs to that backward().
 
         The thread remembers a reentrant one's pass, as an inner backward() recomputes again for a checkpoint in a
-        checkpoint. It remembers no other, because on a GPU one thread serves the backward() calls of all threads.
+        checkpoint. Only a backward() that lies deeper on its stack may join that pass, because on a GPU one thread
+        serves the backward() calls of all threads in turn.
         """
-        this_pass = self.current(getattr(self._thread, "outer", None), deliver)
+        depth, (outer_depth, outer) = backward_depth(), getattr(self._thread, "outer", (0, None))
+        this_pass = self.current(outer if depth > outer_depth else None, deliver)
         flight.recomputed_in = weakref.ref(this_pass)
         if reentrant:
-            self._thread.outer = flight.recomputed_in
+            self._thread.outer = depth, flight.recomputed_in
 
     @torch.compiler.disable
     def arm(self, _anchor: Tensor) -> None:

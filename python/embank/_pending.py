@@ -19,6 +19,11 @@ from ._private import version_of
 from ._tables import Tables
 from .errors import EmbankError
 
+_PERTURBED = (
+    "perturbing a bank's anchor, as sharpness-aware minimization does, moves none of its tables: leave the anchor out "
+    "to perturb the dense parameters alone, or build the model from bank.to_modules()"
+)
+
 
 def _local(gradient: Tensor) -> Tensor:
     """Under FSDP the one element lies on one rank."""
@@ -42,9 +47,8 @@ class PendingGradient:
         self._reserved_rows = self._ids = 0
         self._held_by_graph = False  # then replays add and apply gradients, unseen from here
         self._stepped_by_dense_optimizer = False
-        self._perturbed = False  # the anchor has been added to, where an optimizer would subtract
+        self._last_added = False  # the last write to the anchor added to it, where an optimizer would subtract
         self.read_by_element = False  # `gradient` was last measured by something other than its 2-norm
-        self.last_norm_type = 2.0  # of the last norm that was taken of `gradient`
         self.multiples = WeakTensorKeyDictionary()  # of `gradient`, each with its count of writes when it was made
 
     def reserve(self, rows: int) -> None:
@@ -82,7 +86,7 @@ class PendingGradient:
         _local(self.gradient).copy_(self._norm if self._factor == 1 else self._norm * self._factor)
         if self._unscaled is not None:
             self._unscaled.zero_()
-        self._version, self.last_norm_type, self.read_by_element = version_of(self.gradient), 2.0, False
+        self._version, self.read_by_element = version_of(self.gradient), False
         self._forget_multiples()
 
     def _may_have_changed(self, gradient: Tensor) -> bool:
@@ -150,7 +154,6 @@ class PendingGradient:
 
     def _forget(self) -> None:
         self._factor, self._ids, self._stepped_by_dense_optimizer, self.exists = 1.0, 0, False, False
-        self._perturbed = False
         self._forget_multiples()
 
     def _forget_multiples(self) -> None:
@@ -162,31 +165,21 @@ class PendingGradient:
         """For writes that PyTorch does not count: a foreach operator's to a DTensor, and those of NCCL."""
         self._version = -1
 
-    def is_false_measure(self, divisor: object) -> bool:
-        """With one element, the gradient's maximum or mean is the tables' 2-norm, which theirs is not.
-
-        Such measures are often only logged. So this waits for the device to see whether the divisor is one.
-        """
-        if not (self.read_by_element and isinstance(divisor, Tensor) and divisor.is_floating_point()) or capturing():
-            return False
-        norm = _whole(self.gradient).item()
-        return divisor.numel() == 1 and math.isclose(_whole(divisor).item(), norm, rel_tol=1e-6, abs_tol=1e-6)
-
-    def note_dense_step(self, adds: bool) -> None:
+    def note_dense_step(self, adds: bool, subtracts: bool) -> None:
+        """A fused bank has no gradient left to watch, so there a perturbation shows only when it is taken back."""
+        takes_back, self._last_added = subtracts and self._last_added, adds
+        if takes_back:
+            raise EmbankError(_PERTURBED)
         self._stepped_by_dense_optimizer = self.exists
-        self._perturbed = adds and self.exists
 
     def check_perturbation(self) -> None:
-        """Before a gradient is cleared unused. If it has moved the parameters uphill, the tables were meant too."""
-        if self._perturbed:
-            self._perturbed = self._stepped_by_dense_optimizer = False
-            raise EmbankError(
-                "perturbing a bank's anchor, as sharpness-aware minimization does, moves none of its tables: leave the "
-                "anchor out to perturb the dense parameters alone, or build the model from bank.to_modules()"
-            )
+        """Before a gradient is cleared or added to. If it moved the parameters uphill, the tables were meant too."""
+        if self._last_added and self._stepped_by_dense_optimizer:
+            self._last_added = self._stepped_by_dense_optimizer = False
+            raise EmbankError(_PERTURBED)
 
     def check_clearing(self) -> None:
-        """The anchor's gradient is about to be cleared, by something other than the bank's optimizer."""
+        """The anchor's gradient is about to be cleared."""
         self.check_perturbation()
         if self._stepped_by_dense_optimizer:
             self._stepped_by_dense_optimizer = False

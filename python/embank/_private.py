@@ -8,6 +8,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -91,15 +92,48 @@ def is_recomputing() -> bool:
     """
     if backward_number() == NO_BACKWARD:
         return False
-    callers = ((frame.f_code.co_name, frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    callers = ((frame.f_code.co_name, _module_of(frame)) for frame in _frames())
     node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
     return type(node).__name__ == "CompiledFunctionBackward" or ("recompute_fn", "torch.utils.checkpoint") in callers
 
 
-def in_optimizer() -> bool:
-    """True in an optimizer's own arithmetic. A closure that its step calls runs with gradients, and is not that."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return not torch.is_grad_enabled() and any(module.startswith("torch.optim.") for module in modules)
+def _frames() -> list[FrameType]:
+    """The running calls, innermost first."""
+    return [frame for frame, _ in traceback.walk_stack(None)]
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _caller() -> FrameType:
+    """The code whose call on a tensor has reached this package."""
+    outside = (frame for frame in _frames() if not _module_of(frame).startswith(("embank.", "torch._dynamo.")))
+    return next(frame for frame in outside if frame.f_code.co_name != "__torch_function__")
+
+
+def backward_depth() -> int:
+    """A number that grows with each call of backward() that this thread is inside."""
+    return sum(_module_of(frame) == "torch.autograd" for frame in _frames())
+
+
+def in_optimizer_or_clipping() -> bool:
+    """A closure that an optimizer's step calls runs with gradients, and does not count."""
+    tools = "torch.optim.", "torch.nn.utils.clip_grad"
+    return not torch.is_grad_enabled() and any(_module_of(frame).startswith(tools) for frame in _frames())
+
+
+def called_by_optimizer() -> bool:
+    """True in an optimizer's own arithmetic, which lies in the module that defines its class."""
+    caller = _caller()
+    own = (each for each in caller.f_globals.values() if type(each) is type and each.__module__ == _module_of(caller))
+    return in_optimizer_or_clipping() and any(issubclass(each, torch.optim.Optimizer) for each in own)
+
+
+def hidden_reduction() -> Any:
+    """All that a tensor sees of an all_reduce in PyTorch 2.6 is a call of is_complex. For that, gives the operation."""
+    caller = _caller()
+    return caller.f_locals.get("op") if caller.f_code.co_name == "all_reduce" else None
 
 
 def with_state_dict_hooks(state_dict: Function) -> Function:

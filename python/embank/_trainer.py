@@ -166,6 +166,7 @@ class Trainer:
                 flight.write_gradients(gradient, None, of_weights)
             if train:
                 if self.pending.exists:  # before autograd adds its zero to the anchor's gradient
+                    self.pending.check_perturbation()
                     with as_plain_tensors():
                         self.pending.follow(self.anchor.grad)
                 self._passes.current(flight.recomputed_in, self._deliver).arrived.append((flight, gradient))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._calls import name_of, read_by, written_by
-from ._private import as_plain_tensors, in_optimizer
+from ._private import as_plain_tensors, in_optimizer_or_clipping
 from .errors import EmbankError
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ _NO_GRADIENT = (
     "for the rows with a gradient, or call .detach() on the view"
 )
 _NOT_FOR_OPTIMIZERS = (
-    "a view of a bank's table takes no gradient, so an optimizer that holds it would train nothing: leave it out, and "
-    "give the bank its rule with optimizer=, or Table(optimizer=) for one table"
+    "a view of a bank's table takes no gradient, so stepping or clipping it would do nothing: give the bank its rule "
+    "with optimizer=, or Table(optimizer=) for one table, and clip bank.parameters()"
 )
 
 _ATTRIBUTES_WITH_ROWS = ("get data", "get T", "get mT", "get H", "get mH", "get real", "get __cuda_array_interface__")
@@ -100,7 +100,7 @@ def _call_on_views(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kw
     if name in _READS_NO_ROWS or (name.startswith("get ") and name not in _ATTRIBUTES_WITH_ROWS):
         with as_plain_tensors():
             value = func(*args, **kwargs)
-        if name == "get grad" and value is None and args[0].needs_gradient() and in_optimizer():
+        if name == "get grad" and value is None and args[0].needs_gradient() and in_optimizer_or_clipping():
             raise EmbankError(_NOT_FOR_OPTIMIZERS)
         return value
     if name in _OF_THE_STORAGE and args[0].is_saved_value and not args[0].is_contiguous():

@@ -61,7 +61,7 @@ class BankOptimizer(Combinable, UnscalingOptimizer):
 
     @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._trainer.pending.check_perturbation()
+        self._trainer.pending.check_clearing()
         self._trainer.clear_gradient(set_to_none)
 
     @with_state_dict_hooks

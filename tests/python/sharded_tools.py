@@ -147,9 +147,8 @@ def a_bank_that_is_not_sharded(device, _):
     with pytest.raises(EmbankError, match="process_group="):
         model(ids)
     bank(ids).sum().backward()
-    if torch.__version__ >= "2.7":  # in 2.6 a tensor cannot see an all_reduce
-        with pytest.raises(EmbankError, match="process_group="):
-            dist.all_reduce(bank.anchor.grad)
+    with pytest.raises(EmbankError, match="process_group="):
+        dist.all_reduce(bank.anchor.grad)
 
 
 def gradients_summed_by_hand(device, _):
@@ -161,9 +160,8 @@ def gradients_summed_by_hand(device, _):
         bank(ids).sum().backward()
         if fused and scale is None:
             dist.all_reduce(bank.anchor.grad, dist.ReduceOp.MAX)
-            if torch.__version__ >= "2.7":  # in 2.6 a tensor cannot see an all_reduce
-                with pytest.raises(EmbankError, match="gradient_scale=1"):
-                    dist.all_reduce(bank.anchor.grad)
+            with pytest.raises(EmbankError, match="gradient_scale=1"):
+                dist.all_reduce(bank.anchor.grad)
         else:
             dist.all_reduce(bank.anchor.grad)
             bank.optimizer.step()

@@ -182,13 +182,22 @@ def test_a_failed_backward_leaves_nothing_pending(device):
     assert rows_of(bank) == [1, 2, 3, 4, 5, 6, 7, 7]
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
-def test_a_backward_does_not_share_the_fate_of_another_thread(recomputes):
-    bank, inside, go_on = counting_bank("cpu", embank.SGD(1)), threading.Event(), threading.Event()
-    bank._trainer._passes._thread = types.SimpleNamespace()  # as on a GPU, where one thread serves every backward()
+@pytest.mark.parametrize("checkpointing", [None, "not reentrant", "reentrant", "nested"])
+def test_a_backward_does_not_share_the_fate_of_another_thread(device, checkpointing):
+    bank, inside, go_on = counting_bank(device, embank.SGD(1)), threading.Event(), threading.Event()
+    if device == "cpu":
+        bank._trainer._passes._thread = types.SimpleNamespace()  # as on a GPU, where one thread serves every backward()
 
-    def read(row):
-        return checkpoint(look_up, bank, row, use_reentrant=False) if recomputes else look_up(bank, row)
+    def read(row, gain):
+        def look(gain):
+            return look_up(bank, row) * gain
+
+        def in_a_checkpoint(gain):
+            return checkpoint(look, gain, use_reentrant=checkpointing != "not reentrant")
+
+        if checkpointing == "nested":
+            return checkpoint(in_a_checkpoint, gain.to(device), use_reentrant=True)
+        return (in_a_checkpoint if checkpointing else look)(gain.to(device))
 
     def fail(_):
         inside.set()
@@ -199,12 +208,12 @@ def test_a_backward_does_not_share_the_fate_of_another_thread(recomputes):
         dense = torch.ones(1, requires_grad=True).clone()
         dense.register_hook(fail)
         with pytest.raises(MemoryError):
-            (read(0) + dense).sum().backward()
+            read(0, dense).sum().backward()
 
     other = threading.Thread(target=failing_backward)
     other.start()
     inside.wait()
-    read(7).sum().backward()
+    read(7, torch.ones(1, requires_grad=True)).sum().backward()
     seen = rows_of(bank)
     go_on.set()
     other.join()

@@ -122,9 +122,10 @@ def test_a_gradient_that_only_a_dense_optimizer_has_seen_is_not_cleared(device, 
     model = small_model(device, fused=False)
     dense = torch.optim.Adam(model.parameters(), **form)
     backward(model)
-    dense.step()
-    with pytest.raises(EmbankError, match="JointOptimizer"):
-        dense.zero_grad(set_to_none)
+    for clearing in dense, model.bank.optimizer:
+        dense.step()
+        with pytest.raises(EmbankError, match="JointOptimizer"):
+            clearing.zero_grad(set_to_none)
     model.bank.optimizer.step()
     dense.zero_grad(set_to_none)
     assert rows_of(model.bank)[0] == 0
@@ -178,6 +179,11 @@ def test_any_dense_optimizer_may_hold_the_anchor(device, fused, foreach):
         lambda model: set_gradients(model, lambda gradient: 1 / (gradient / 2)),
         lambda model: set_gradients(model, lambda gradient: gradient / (gradient.abs().max() + 1e-8)),
         lambda model: [parameter.grad.div_(parameter.grad.abs().max()) for parameter in model.parameters()],
+        lambda model: [each.grad.div_(each.grad.abs().max().item()) for each in model.parameters()],
+        lambda model: [each.grad.mul_(0.5 / each.grad.abs().max()) for each in model.parameters()],
+        lambda model: [each.grad.mul_(0.5 / float(each.grad.norm(1))) for each in model.parameters()],
+        lambda model: set_gradients(model, lambda gradient: (0.5 / gradient.abs().max()) * gradient),
+        lambda model: set_gradients(model, lambda gradient: gradient * 2 / gradient.abs().mean().item()),
         lambda model: torch._foreach_add_([model.bank.anchor.grad], [torch.ones_like(model.bank.anchor)], alpha=0.1),
         lambda model: [parameter.grad.mul_(parameter.grad > 1) for parameter in model.parameters()],
     ],
@@ -202,10 +208,36 @@ def test_a_gradient_can_be_scaled_in_several_steps(device):
     ):
         model = small_model(device, fused=False)
         backward(model)
-        assert model.bank.anchor.grad.abs().max() == 2  # only logged
         set_gradients(model, scale)
         model.bank.optimizer.step()
         assert rows_of(model.bank)[0] == pytest.approx(1 / 3)
+
+
+def test_a_gradient_whose_maximum_was_logged_can_be_divided_by_a_count_and_clipped(device):
+    model = small_model(device, fused=False)
+    backward(model)
+    assert model.bank.anchor.grad.abs().max() == 2
+    set_gradients(model, lambda gradient: (gradient * 3).div_(torch.tensor(4, device=device)))
+    assert clip_grad_norm_(model.bank.parameters(), 1) == 1.5
+    model.bank.optimizer.step()
+    assert rows_of(model.bank)[0] == pytest.approx(0.5)
+
+
+def test_a_closure_is_not_taken_for_the_arithmetic_of_its_optimizer(device):
+    model = small_model(device, fused=False)
+    dense = torch.optim.SGD(model.parameters(), momentum=0.9, nesterov=True, foreach=True)
+
+    def add_noise():
+        backward(model)
+        gradients = [parameter.grad for parameter in model.parameters()]
+        with torch.no_grad():
+            torch._foreach_add_(gradients, [torch.randn_like(gradient) for gradient in gradients], alpha=0.1)
+
+    for optimizer in dense, embank.JointOptimizer(dense, model.bank.optimizer):
+        with pytest.raises(EmbankError, match="max_gradient"):
+            optimizer.step(add_noise)
+    with torch.device(device):  # this puts a call of its own between the optimizer and the gradient
+        dense.step()
 
 
 def test_sharpness_aware_minimization_must_leave_the_anchor_out(device):
@@ -223,10 +255,25 @@ def test_sharpness_aware_minimization_must_leave_the_anchor_out(device):
         with pytest.raises(EmbankError, match="sharpness-aware"):
             climb(model.parameters(), clear)
         clear()
+    with pytest.raises(EmbankError, match="sharpness-aware"):
+        climb(model.parameters(), lambda: backward(model))
+    joint.zero_grad()
     climb(model.top.parameters(), joint.zero_grad)
     climb(model.parameters(), joint.step)
     joint.zero_grad()
     assert rows_of(model.bank)[0] == 0
+
+
+def test_a_perturbation_that_is_taken_back_is_refused_by_a_fused_bank(device):
+    model = small_model(device)
+    anchor = model.bank.anchor
+    for _ in range(2):  # adding alone may be a step that is written by hand
+        backward(model)
+        anchor.data.add_(change := 0.05 * anchor.grad)
+        model.zero_grad()
+    backward(model)
+    with pytest.raises(EmbankError, match="sharpness-aware"):
+        anchor.data.sub_(change)
 
 
 def test_a_gradient_from_elsewhere_cannot_be_assigned(device, fused):

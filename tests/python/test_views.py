@@ -174,7 +174,7 @@ def test_a_fault_is_reported_by_whatever_comes_next(gpu):
     assert rows_of(bank) == [1, 2, 3, 4, 5, 6, 7, 8]
 
 
-def test_an_optimizer_over_a_view_is_refused(device, fused):
+def test_stepping_or_clipping_a_view_is_refused(device, fused):
     bank = counting_bank(device, fused=fused)
     view = bank.weight("t")
     optimizer = torch.optim.SGD([view], 1)
@@ -182,6 +182,9 @@ def test_an_optimizer_over_a_view_is_refused(device, fused):
     for each in optimizer, torch.optim.Adam([view]):
         with pytest.raises(embank.EmbankError, match="optimizer="):
             each.step()
+    for clip in torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_:
+        with pytest.raises(embank.EmbankError, match=r"bank\.parameters"):
+            clip([view], 0.5)
     assert torch.compile(lambda rows: rows.detach() * 2, backend="eager")(view)[7, 0] == 16
     assert view.grad is None
     bank.freeze()
