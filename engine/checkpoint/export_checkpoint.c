@@ -131,8 +131,12 @@ embank_status embank_export_checkpoint(const char *checkpoint, const char *folde
     int64_t messages[EB_RELAY_BYTES / sizeof(int64_t)];
     const eb_ranks alone = {.comm = {.world_size = 1}, .host_relay = (char *)messages};
     reading from = {0};
-    eb_row_source source = {
-        .ranks = &alone, .contents = &from.manifest, .context = &from, .open = verify_files, .read = read_rows};
+    eb_row_source source = {.ranks = &alone,
+                            .device = &(eb_device){.backend = eb_cpu_backend()},
+                            .contents = &from.manifest,
+                            .context = &from,
+                            .open = verify_files,
+                            .read = read_rows};
     embank_status status =
         eb_write_export(&source, folder, options, NULL, open_checkpoint(&from, checkpoint, folder, &source));
     (void)embank_document_destroy(from.document);

@@ -138,6 +138,7 @@ embank_status eb_export(const eb_engine_state *engine, const char *folder, const
     if (status == EMBANK_OK)
         status = prepare(&from);
     eb_row_source source = {.ranks = engine->ranks,
+                            .device = engine->device,
                             .config = &engine->settings->config,
                             .contents = &from.inventory.manifest,
                             .origins = from.origins,

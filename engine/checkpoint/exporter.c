@@ -12,6 +12,9 @@
 #include <omp.h>
 
 enum { MOST_THREADS = 8, ROWS_PER_THREAD = 256 };
+/* The floats between two threads' scratch rows, so that they write to no cache line together, nor to neighbouring ones.
+ */
+enum { SCRATCH_GAP = 1024 };
 
 typedef enum content { WEIGHTS, IDS, REMOVED_IDS } content;
 
@@ -41,9 +44,10 @@ typedef struct exporting {
 
     int threads;
     int64_t chunk_bytes;
-    char *raw, *encoded; /* a chunk of rows, before and after */
-    float *scratch;      /* a row for each thread */
-    int64_t widest;
+    eb_block raw;            /* a chunk of rows as the source has them */
+    char *encoded, *earlier; /* that chunk encoded, and the one before, which is written meanwhile */
+    float *scratch;          /* a row for each thread */
+    int64_t scratch_stride;
     int64_t *picks; /* the rows of the chunk that are wanted */
 } exporting;
 
@@ -96,32 +100,51 @@ static embank_status refuse_row(exporting *job, int64_t table, int64_t row, eb_r
                      verdict == EB_ROW_NOT_FINITE ? "" : eb_encoding_names[saved->encoding]);
 }
 
-/* Encodes the picked rows of the chunk, and notes their hashes. */
-static embank_status encode_picks(exporting *job, int64_t table, int64_t first_row, int64_t count) {
+/* Bytes that wait in `earlier`. There are none without a writer. */
+typedef struct backlog {
+    eb_writer *writer;
+    int64_t bytes;
+} backlog;
+
+static embank_status write_backlog(const exporting *job, const backlog *waiting) {
+    return waiting->writer ? eb_write(waiting->writer, job->earlier, (size_t)waiting->bytes) : EMBANK_OK;
+}
+
+/* Encodes the picked rows of the chunk, and notes their hashes. The calling thread first writes the backlog, and then
+ * helps with the rows that are left. */
+static embank_status encode_picks(exporting *job, int64_t table, int64_t first_row, int64_t count,
+                                  const backlog *waiting) {
     const embank_table_config *config = &job->source->config->tables[table];
     const eb_encoder encoder = {(eb_dtype)config->dtype, (eb_encoding)job->draft.manifest.tables[table].encoding,
                                 config->dim, config->max_norm, config->norm_type};
     const int64_t raw_bytes = raw_row_bytes(job, table), encoded_bytes = encoded_row_bytes(job, table);
     uint64_t *hashes = job->ledgers ? job->ledgers[table].hashes + first_row : NULL;
     int64_t first_bad = INT64_MAX; /* a row times 4, plus its verdict */
-#pragma omp parallel for num_threads(job->threads) reduction(min : first_bad) if (count > ROWS_PER_THREAD)
-    for (int64_t i = 0; i < count; i++) {
-        int64_t row = job->picks[i];
-        char *encoded = job->encoded + i * encoded_bytes;
-        float *scratch = job->scratch + omp_get_thread_num() * job->widest;
-        eb_row_verdict verdict = eb_encode_row(&encoder, job->raw + row * raw_bytes, scratch, encoded);
-        if (verdict != EB_ROW_ENCODED)
-            first_bad = eb_least(first_bad, row * 4 + verdict);
-        else if (hashes)
-            hashes[row] = XXH3_64bits(encoded, (size_t)encoded_bytes);
+    embank_status written = EMBANK_OK;
+#pragma omp parallel num_threads(job->threads) if (count > ROWS_PER_THREAD)
+    {
+        if (omp_get_thread_num() == 0)
+            written = write_backlog(job, waiting);
+        float *scratch = job->scratch + omp_get_thread_num() * job->scratch_stride;
+#pragma omp for schedule(dynamic, ROWS_PER_THREAD) reduction(min : first_bad) nowait
+        for (int64_t i = 0; i < count; i++) {
+            int64_t row = job->picks[i];
+            char *encoded = job->encoded + i * encoded_bytes;
+            eb_row_verdict verdict = eb_encode_row(&encoder, (char *)job->raw.data + row * raw_bytes, scratch, encoded);
+            if (verdict != EB_ROW_ENCODED)
+                first_bad = eb_least(first_bad, row * 4 + verdict);
+            else if (hashes)
+                hashes[row] = XXH3_64bits(encoded, (size_t)encoded_bytes);
+        }
     }
+    EB_TRY(written);
     return first_bad == INT64_MAX ? EMBANK_OK
                                   : refuse_row(job, table, first_row + first_bad / 4, (eb_row_verdict)(first_bad % 4));
 }
 
 /* An ordinary table's ids are its row numbers. */
 static void pick_ids(exporting *job, int64_t table, int64_t first_row, int64_t count) {
-    const int64_t *ids = (const int64_t *)job->raw;
+    const int64_t *ids = job->raw.data;
     int64_t *picked = (int64_t *)job->encoded, *noted = job->ledgers ? job->ledgers[table].ids : NULL;
     for (int64_t i = 0; i < count; i++) {
         int64_t row = job->picks[i];
@@ -137,24 +160,28 @@ static embank_status pass_over(exporting *job, int64_t table, content holds, eb_
     const bool *wanted = writer && job->changes ? job->changes[table].changed : NULL;
     const bool is_stored = holds == WEIGHTS || whole->keyed, mine = writes(job, table);
     const int64_t at_once = job->chunk_bytes / most_row_bytes(job, table);
+    backlog waiting = {mine ? writer : NULL, 0};
     for (int64_t first = 0; first < whole->rows; first += at_once) {
         int64_t rows = eb_least(at_once, whole->rows - first), count = 0;
         for (int64_t row = 0; mine && row < rows; row++)
             if (!wanted || wanted[first + row])
                 job->picks[count++] = row;
         if (is_stored && (count > 0 || origin_of(job, table).divided))
-            EB_TRY(read_rows(job, &(eb_row_request){table, first, rows, holds == IDS, job->raw}));
-        if (holds == WEIGHTS && mine)
-            EB_TRY(encode_picks(job, table, first, count));
-        else
+            EB_TRY(read_rows(job, &(eb_row_request){table, first, rows, holds == IDS, job->raw.data}));
+        if (holds == WEIGHTS && mine) {
+            EB_TRY(encode_picks(job, table, first, count, &waiting));
+        } else {
+            EB_TRY(write_backlog(job, &waiting));
             pick_ids(job, table, first, count);
-        int64_t bytes = count * (holds == WEIGHTS ? encoded_row_bytes(job, table) : (int64_t)sizeof(int64_t));
-        if (writer && mine)
-            EB_TRY(eb_write(writer, job->encoded, (size_t)bytes));
+        }
+        char *spent = job->earlier;
+        job->earlier = job->encoded;
+        job->encoded = spent;
+        waiting.bytes = count * (holds == WEIGHTS ? encoded_row_bytes(job, table) : (int64_t)sizeof(int64_t));
         if (holds == WEIGHTS)
             eb_advance(&job->meter, rows * raw_row_bytes(job, table));
     }
-    return EMBANK_OK;
+    return write_backlog(job, &waiting);
 }
 
 static bool takes_part(const exporting *job, int64_t table) {
@@ -265,13 +292,14 @@ static embank_status allocate_buffers(exporting *job) {
     for (int64_t t = 0; t < job->draft.manifest.table_count; t++) {
         int64_t whole = eb_most(held(job, t)->rows, 1) * most_row_bytes(job, t);
         job->chunk_bytes = eb_most(job->chunk_bytes, eb_least(whole, EB_EXPORT_CHUNK_BYTES));
-        job->widest = eb_most(job->widest, held(job, t)->dim);
+        job->scratch_stride = eb_most(job->scratch_stride, held(job, t)->dim + SCRATCH_GAP);
     }
-    job->raw = eb_reader_alloc(&job->memory, (size_t)job->chunk_bytes, 1);
+    EB_TRY(eb_allocate(job->source->device, EB_HOST_MEMORY, (size_t)job->chunk_bytes, "an export's buffer", &job->raw));
+    job->earlier = eb_reader_alloc(&job->memory, (size_t)job->chunk_bytes, 1);
     job->encoded = eb_reader_alloc(&job->memory, (size_t)job->chunk_bytes, 1);
     job->picks = eb_reader_alloc(&job->memory, (size_t)job->chunk_bytes, 1);
-    job->scratch = eb_reader_alloc(&job->memory, (size_t)(job->threads * job->widest), sizeof *job->scratch);
-    return job->raw && job->encoded && job->picks && job->scratch ? EMBANK_OK : EMBANK_OUT_OF_MEMORY;
+    job->scratch = eb_reader_alloc(&job->memory, (size_t)(job->threads * job->scratch_stride), sizeof *job->scratch);
+    return job->earlier && job->encoded && job->picks && job->scratch ? EMBANK_OK : EMBANK_OUT_OF_MEMORY;
 }
 
 static embank_status allocate_ledgers(exporting *job) {
@@ -355,6 +383,7 @@ embank_status eb_write_export(const eb_row_source *source, const char *path, con
     for (int64_t t = 0; job.changes && t < job.draft.manifest.table_count; t++)
         eb_changes_free(&job.changes[t]);
     eb_ledgers_free(job.ledgers, job.draft.manifest.table_count);
+    eb_release(source->device, &job.raw);
     eb_reader_free(&job.memory);
     return status;
 }

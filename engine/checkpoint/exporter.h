@@ -23,6 +23,7 @@ typedef struct eb_table_origin {
 
 typedef struct eb_row_source {
     const eb_ranks *ranks;
+    const eb_device *device; /* rows are read into its host memory, to which a GPU copies fastest */
     const embank_config *config;
     const eb_manifest *contents;    /* the seed, and each table's name, shape and dtype */
     const eb_table_origin *origins; /* by table; NULL for one rank */
