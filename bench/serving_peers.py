@@ -11,14 +11,13 @@ import dataclasses
 import importlib
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from stopwatch import gpu_us
+from stopwatch import gpu_us, host_us_in_turns
 from workload import BATCHES, Batch, Workload, load, make_batch
 
 import embank
@@ -26,7 +25,6 @@ from embank.serving import ServingBank
 
 Call = Callable[[int], Any]
 
-CPU_SECONDS = 1.0
 CPU_IDS = 2_000_000  # in all of the batches that take turns, so that small ones do not stay in the caches
 LOOK_UP = {"int8": "embedding_bag_byte_rowwise_offsets", "int4": "embedding_bag_4bit_rowwise_offsets"}
 
@@ -104,21 +102,6 @@ def pytorch_peer(workload: Workload, dtype: str, export: Path) -> Callable[[list
     return on
 
 
-def cpu_us(calls: list[Call], batches: int) -> list[tuple[float, float]]:
-    """Each call's median and 99th percentile. They take turns, a pass over the batches each, so that a change in the
-    machine's speed meets both. The first passes only warm up."""
-    samples: list[list[float]] = [[] for _ in calls]
-    deadline = time.perf_counter() + CPU_SECONDS
-    while len(samples[0]) < batches + 6 or time.perf_counter() < deadline:
-        for call, times in zip(calls, samples, strict=True):
-            for i in range(batches):
-                start = time.perf_counter()
-                call(i)
-                times.append((time.perf_counter() - start) * 1e6)
-    ordered = [sorted(times[batches:]) for times in samples]
-    return [(statistics.median(times), times[len(times) * 99 // 100]) for times in ordered]
-
-
 def compare_batches(served: ServingBank, peer: Call, batches: list[Batch]) -> tuple[float, str]:
     """The peer's time over Embank's, and the times as text."""
     out = served(*batches[0])
@@ -130,8 +113,8 @@ def compare_batches(served: ServingBank, peer: Call, batches: list[Batch]) -> tu
         own_us, peer_us = gpu_us(ours), gpu_us(peer)
         return peer_us / own_us, f"{own_us:10.1f} {peer_us:10.1f}"
     torch.testing.assert_close(ours(0), torch.cat(peer(0), 1), rtol=1e-4, atol=1e-3)
-    own, other = cpu_us([ours, peer], len(batches))
-    return other[0] / own[0], " ".join(f"{us:10.1f}" for us in (*own, *other))
+    own, other = host_us_in_turns([ours, peer], len(batches))
+    return other.median_us / own.median_us, " ".join(f"{us:10.1f}" for us in (*own, *other))
 
 
 def compare(workload: Workload, options: argparse.Namespace) -> dict[tuple[str, int], float]:

@@ -21,6 +21,11 @@ class Times(NamedTuple):
     step_us: float
 
 
+class Latency(NamedTuple):
+    median_us: float
+    p99_us: float
+
+
 class Unsupported(Exception):
     """The peer cannot run this workload."""
 
@@ -56,6 +61,21 @@ def cpu_us(call: Callable[[int], object]) -> float:
         call((len(seconds) + 1) % BATCHES)
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds) * 1e6
+
+
+def host_us_in_turns(calls: list[Callable[[int], object]], batches: int) -> list[Latency]:
+    """The calls take turns, a pass over the batches each, so that a change in the machine's speed meets them all. The
+    first passes only warm up."""
+    samples: list[list[float]] = [[] for _ in calls]
+    deadline = time.perf_counter() + CPU_SECONDS
+    while len(samples[0]) < batches + 6 or time.perf_counter() < deadline:
+        for call, times in zip(calls, samples, strict=True):
+            for i in range(batches):
+                start = time.perf_counter()
+                call(i)
+                times.append((time.perf_counter() - start) * 1e6)
+    ordered = [sorted(times[batches:]) for times in samples]
+    return [Latency(statistics.median(times), times[len(times) * 99 // 100]) for times in ordered]
 
 
 def time_calls(forward: Callable[[int], object], step: Callable[[int], object], device: torch.device) -> Times:

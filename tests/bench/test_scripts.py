@@ -154,9 +154,18 @@ def test_two_ranks_are_timed_with_and_without_a_pipeline(script, tmp_path):
         assert min(report["workloads"][0][engine][mode] for mode in ("plain_us", "pipelined_us")) > 0
 
 
+def test_lookups_are_timed_after_each_tenfold_of_deltas(script, monkeypatch, capsys):
+    monkeypatch.setattr(script("stopwatch"), "CPU_SECONDS", 0)
+    monkeypatch.setattr(sys, "argv", ["serving_deltas", "--device=cpu", "--rows=500", "--dim=8", "--deltas=12"])
+    script("serving_deltas").main()
+    rows = [[float(cell) for cell in line.split()] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[0] for row in rows] == [1, 10, 12]
+    assert all(min(row[1:4]) > 0 for row in rows)
+
+
 def test_serving_is_compared_with_pytorch_at_each_batch_size(script, monkeypatch, capsys):
     peers = script("serving_peers")
-    monkeypatch.setattr(peers, "CPU_SECONDS", 0)
+    monkeypatch.setattr(script("stopwatch"), "CPU_SECONDS", 0)
     monkeypatch.setattr(peers, "CPU_IDS", 1)
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)
     arguments = [str(ROOT / "config/bench/ragged.json"), "--device=cpu", "--max-rows=20", "--batch-sizes", "1", "3"]
