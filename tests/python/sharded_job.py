@@ -102,8 +102,7 @@ def pieces_saved_under_another_plan():
         embank.join_pieces([{"x": torch.zeros(1, 1)}], {"x": banks[1].state_dict()[f"{next(iter(SHAPES))}.weight"]})
 
 
-def pieces_that_the_first_release_saved():
-    release = Path(__file__).parents[1] / "released" / "0.1.0"
+def pieces_that_a_release_saved(release):
     bank = embank.EmbeddingBank.from_config(release / "bank.json", DEVICE, process_group=dist.group.WORLD)
     saved = [torch.load(release / f"rank-{rank}-state.pt") for rank in range(2)]
     expected = embank.EmbeddingBank.from_checkpoint(release / "ranks-checkpoint", "cpu")
@@ -159,7 +158,8 @@ train_beside_ddp(["column", "replicated"], fused=False)
 checkpoints(*train_beside_ddp(["table", "row"], fused=False))
 uneven_prepared_batches_with_two_lookups()
 pieces_saved_under_another_plan()
-pieces_that_the_first_release_saved()
+for release in sorted((Path(__file__).parents[1] / "released").glob("[0-9]*")):
+    pieces_that_a_release_saved(release)
 faults()
 a_lookup_that_cannot_grow_tries_again()
 for case in [*sharded_tools.CASES, *sharded_keys.CASES]:

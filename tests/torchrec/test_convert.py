@@ -139,6 +139,19 @@ def test_a_state_dict_goes_both_ways_and_copies_work(device):
     assert_close(ours(ours.prepare(arguments[1])).values(), theirs(arguments[1]).values())
 
 
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("released/*/converted.pt")))
+def test_a_converted_model_that_a_release_pickled(path):
+    saved = torch.load(path, weights_only=False)
+    model, rows = saved["model"], {key: value.clone() for key, value in saved["state"].items()}
+    batch = KeyedJaggedTensor(["a", "b"], torch.tensor([1, 2, 3]), lengths=torch.tensor([1, 2]))
+    pooled, sequences = model.bags(batch), model.sequences(batch)
+    assert_close(pooled["b"][0], rows["bags.embedding_bags.t.weight"][2:4].sum(0))
+    assert_close(sequences["b"].values(), rows["sequences.embeddings.t.weight"][2:4])
+    (pooled["a"].sum() + sequences["a"].values().sum()).backward()
+    for key, value in model.state_dict().items():
+        assert_close(value[1], rows[key][1] - 1)
+
+
 def test_fp16_tables_frozen_tables_and_a_collection_used_twice(device):
     collection = EmbeddingBagCollection(bag_configs(data_type=DataType.FP16), device=torch.device(device))
     collection.embedding_bags.users.requires_grad_(False)
