@@ -153,9 +153,10 @@ class EmbeddingBank(torch.nn.Module):
                 ranks = Ranks.apart_from(group, device, _document.written(parsed).get("comm_timeout"))
         tables = Tables(config | {"seed": _drawn_seed(ranks)} if draws_seeds else config, device, ranks)
         tables.zero_padding_rows()
-        self._trainer = Trainer(tables, fused, draws_seeds)
-        self.anchor = self._trainer.anchor
-        self.optimizer = BankOptimizer(self._trainer)
+        trainer = Trainer(tables, fused, draws_seeds)
+        self.anchor = trainer.anchor  # first, because with a trainer the tables' names are attributes too
+        self._trainer = trainer
+        self.optimizer = BankOptimizer(trainer)
 
     def forward(
         self,

@@ -71,6 +71,14 @@ def test_bad_configurations_are_named(make, error, message):
         make()
 
 
+@pytest.mark.parametrize("name", ["anchor", "optimizer", "device", "training", "weight"])
+def test_a_table_may_be_named_as_an_attribute_of_its_bank(name):
+    bank = embank.EmbeddingBank([embank.Table(name, 2, 1, init={"constant": 3})], optimizer=embank.SGD(1))
+    bank.load_state_dict(through_torch_save(bank, weights_only=False).state_dict())
+    bank([torch.tensor([1])]).sum().backward()
+    assert bank.state_dict()[f"{name}.weight"].tolist() == [[3], [2]]
+
+
 def through_torch_save(value, **options):
     file = io.BytesIO()
     torch.save(value, file)
