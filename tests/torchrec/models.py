@@ -1,4 +1,7 @@
-"""Small TorchRec models, and batches for them."""
+"""Small TorchRec models, batches for them, and the manual's examples."""
+
+import re
+from pathlib import Path
 
 import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
@@ -41,3 +44,10 @@ def make_batch(keys=KEYS, sizes=None, weighted=False, inverse=False, device="cpu
         stride_per_key_per_rank=sizes and [[size] for size in sizes],
         inverse_indices=(list(keys)[::-1], rows.flip(0)) if inverse else None,
     ).to(torch.device(device))
+
+
+def run_from_the_manual(word, **names):
+    """Runs the one example that has this word."""
+    manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    (example,) = [block for block in re.findall(r"```py\n(.*?)```", manual, re.DOTALL) if word in block]
+    exec(example, names)

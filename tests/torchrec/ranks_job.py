@@ -8,10 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from models import bag_configs, dlrm, make_batch
+import torch.distributed.checkpoint
+from models import KEYS, bag_configs, dlrm, make_batch, run_from_the_manual, sequence_configs
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.types import ShardingPlan
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import embank
 from embank.torchrec import convert
@@ -60,9 +66,51 @@ def trains_as_on_one_rank(made_on):
     assert not any(torch.equal(value, initial[key]) for key, value in single.state_dict().items())
 
 
+def sequences_and_uneven_batches_train_as_on_one_rank():
+    def loss(model, batch):
+        rows = [model.bags(batch).values(), *(each.values() for each in model.sequences(batch).values())]
+        return sum(part.sin().sum() for part in rows)
+
+    bags = EmbeddingBagCollection(bag_configs(shared_key=True))
+    original = torch.nn.ModuleDict({"bags": bags, "sequences": EmbeddingCollection(sequence_configs(shared_key=True))})
+    single = convert(copy.deepcopy(original), RULE, DEVICE)
+    sharded = convert(original, RULE, DEVICE, process_group=WORLD, tables=SHARDINGS)
+    for keys in KEYS, KEYS[::-1]:
+        batches = [make_batch(keys, sizes, inverse=True, device=DEVICE) for sizes in ([2, 5, 1, 4], [3, 1, 6, 6])]
+        loss(sharded, batches[RANK]).backward()
+        (sum(loss(single, batch) for batch in batches) / 2).backward()
+    for name, collection in sharded.items():
+        expected = single[name].bank.state_dict()
+        assert_close(collection.bank.full_state_dict(), expected, check_device=False, rtol=1e-4, atol=1e-5)
+
+
+def goes_on_from_a_model_that_torchrec_sharded():
+    def train(model):
+        outputs = model(batches[RANK])
+        outputs.values().sin().sum().backward()
+        return outputs.to_dict()
+
+    theirs, ours = (torch.nn.Sequential(EmbeddingBagCollection(bag_configs(), device=META)) for _ in range(2))
+    apply_optimizer_in_backward(RowWiseAdagrad, theirs.parameters(), {"lr": 0.1, "eps": 1e-8})
+    places = {name: table_wise(rank) for name, rank in [("users", 0), ("movies", 1), ("tags", 0)]}
+    plan = ShardingPlan({"0": construct_module_sharding_plan(theirs[0], places, device_type=DEVICE)})
+    theirs, folder = DistributedModelParallel(theirs, device=torch.device(DEVICE), plan=plan), Path(FOLDER, "saved")
+    batches = [make_batch(device=DEVICE) for _ in range(2)]
+    train(theirs)
+    saved = {"model": theirs.state_dict(), "optimizer": theirs.fused_optimizer.state_dict()}
+    torch.distributed.checkpoint.save(saved, checkpoint_id=folder)
+    shardings = SHARDINGS | {"movies": {"sharding": "table"}}
+    ours = convert(ours, embank.RowwiseAdagrad(0.1), DEVICE, process_group=WORLD, tables=shardings)
+    run_from_the_manual("momentum1", torch=torch, model=ours, path="0", folder=folder)
+    for _ in range(3):
+        assert_close(train(ours), train(theirs))
+
+
 if DEVICE == "cpu":
     a_large_table_is_never_whole()
 trains_as_on_one_rank(None)
 trains_as_on_one_rank(META)
+sequences_and_uneven_batches_train_as_on_one_rank()
+goes_on_from_a_model_that_torchrec_sharded()
 dist.destroy_process_group()
 Path(FOLDER, f"done-{RANK}").touch()

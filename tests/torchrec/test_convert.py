@@ -4,7 +4,6 @@ import copy
 import functools
 import os
 import pickle
-import re
 import socket
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
-from models import KEYS, bag_configs, dlrm, make_batch, sequence_configs
+from models import KEYS, bag_configs, dlrm, make_batch, run_from_the_manual, sequence_configs
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -304,8 +303,6 @@ def test_a_converted_model_compiles(device):
 
 
 def test_the_manual_brings_the_state_of_fbgemm_along(device):
-    manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
-    (example,) = [block for block in re.findall(r"```py\n(.*?)```", manual, re.DOTALL) if "split_optimizer" in block]
     location = fbgemm.EmbeddingLocation.HOST if device == "cpu" else fbgemm.EmbeddingLocation.DEVICE
     specs, place = [(20, 4), (30, 8)], (location, fbgemm.ComputeDevice[device.upper()])
     module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
@@ -315,7 +312,7 @@ def test_the_manual_brings_the_state_of_fbgemm_along(device):
     bank = embank.EmbeddingBank(tables, optimizer=embank.RowwiseAdagrad(0.1), device=device)
     for step in range(6):
         if step == 3:
-            exec(example, {"module": module, "bank": bank})
+            run_from_the_manual("split_optimizer", module=module, bank=bank)
         batch = make_batch(["a", "b"], device=device)
         for each in (module, bank)[: 1 + (step >= 3)]:
             each(batch.values(), batch.offsets()).sin().sum().backward()
@@ -333,4 +330,4 @@ def test_two_ranks_train_as_one(device, tmp_path):
             assert launcher.wait(timeout=300) == 0
         finally:
             launcher.terminate()  # unlike a kill, this lets it end its ranks
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["done-0", "done-1"]
+    assert sorted(path.name for path in tmp_path.glob("done-*")) == ["done-0", "done-1"]
