@@ -4,18 +4,18 @@
 
 #include "kernels/cpu/serving/sum.h"
 
-/* `dtype` is a constant. */
-EB_INLINE uint32_t find_numbered(const eb_served_table *given, const void *ids, eb_dtype dtype, uint32_t count,
-                                 eb_found_row *restrict rows) {
+/* Returns whether any id is bad. `dtype` is a constant, and the loop is written so that the compiler vectorizes it. */
+EB_INLINE bool find_numbered(const eb_served_table *given, const void *ids, eb_dtype dtype, uint32_t count,
+                             eb_found_row *restrict rows) {
     const eb_served_table table = *given;
-    uint32_t bad = 0;
+    uint64_t all_inside = UINT64_MAX;
     for (size_t i = 0; i < count; i++) {
-        uint64_t id = (uint64_t)eb_load_integer(ids, dtype, (int64_t)i);
-        bool outside = id >= table.row_count;
-        rows[i] = outside ? EB_FOUND_NOTHING : (eb_found_row)table.rows + (eb_found_row)(uint32_t)id * table.pitch;
-        bad += outside;
+        const int64_t id = eb_load_integer(ids, dtype, (int64_t)i);
+        const uint64_t inside = -(uint64_t)((uint64_t)id < table.row_count);
+        rows[i] = ((eb_found_row)table.rows + (eb_found_row)(uint32_t)id * table.pitch) & inside;
+        all_inside &= inside;
     }
-    return bad;
+    return !all_inside;
 }
 
 static void find_keyed(const eb_served_table *table, const void *ids, eb_dtype dtype, uint32_t count,
@@ -46,7 +46,7 @@ static eb_misses find(const eb_served_table *table, const eb_served_feature *fea
         rows[i] = left_out && eb_load_integer(ids, dtype, i) == feature->padding ? EB_FOUND_NOTHING : rows[i];
     }
     for (uint32_t i = 0; table->index.buckets && i < count; i++)
-        misses.unseen += rows[i] == EB_FOUND_UNSEEN;
+        misses.unseen |= rows[i] == EB_FOUND_UNSEEN;
     return misses;
 }
 
@@ -128,10 +128,8 @@ static void pool(const eb_found_bags *bags) {
         WITH_ENCODING(bags->table->encoding, max_bags, bags);
     else if (are_single_rows(bags))
         copy_adding(bags->table, bags->rows + bags->starts[0], bags->count, &bags->out, 0);
-    else if (bags->weights)
-        WITH_ENCODING(bags->table->encoding, sum_bags, bags, true);
     else
-        WITH_ENCODING(bags->table->encoding, sum_bags, bags, false);
+        sum_bags(bags);
 }
 
 EB_INLINE void draw_row(const eb_unseen *unseen, eb_init init, int64_t id, uint32_t first_column, uint32_t count,

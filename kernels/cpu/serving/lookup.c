@@ -23,7 +23,7 @@ typedef struct call {
 /* The ids from `first` on. */
 typedef struct chunk {
     uint32_t first;
-    eb_found_row rows[CHUNK_IDS + EB_LOOKAHEAD];
+    eb_found_row rows[CHUNK_IDS + EB_MOST_ROWS_AHEAD];
     float weights[CHUNK_IDS];
 } chunk;
 
@@ -68,31 +68,28 @@ static bool find_rows(call *c, uint32_t feature, uint32_t begin, uint32_t end, c
     const eb_served_table *table = table_of(c, feature);
     eb_found_row *rows = found->rows + (begin - found->first);
     eb_misses misses = c->kernels->find(table, &c->lookup->features[feature], c->batch, begin, end, rows);
-    c->has_bad_id |= misses.bad > 0 && !c->lookup->skip_bad_indices;
+    c->has_bad_id |= misses.bad && !c->lookup->skip_bad_indices;
     uint32_t stop = eb_lesser(end, found->first + eb_served_rows_ahead(table->pitch));
     for (uint32_t at = eb_greater(begin, c->prefetched); at < stop; at++)
         eb_prefetch_row(rows[at - begin], eb_lesser(table->pitch, 8 * EB_CACHE_LINE));
-    return misses.unseen > 0;
+    return misses.unseen;
 }
 
-/* Starts the next chunk's part of one of the batch's arrays on its way to the second-level cache. */
-static void prefetch_next_chunk(const eb_batch *batch, const void *array, eb_dtype dtype, uint32_t first) {
-    const size_t size = eb_dtype_size(dtype), end = eb_lesser(first + CHUNK_IDS, batch->index_count) * size;
-    for (size_t at = first * size; array && at < end; at += EB_CACHE_LINE)
-        __builtin_prefetch((const char *)array + at, 0, 2);
+/* The part of one of the batch's arrays that lies two chunks on. It may lie past the end, which a prefetch allows. */
+static eb_later later_than(const chunk *found, const void *array, eb_dtype dtype) {
+    const size_t size = eb_dtype_size(dtype);
+    return (eb_later){(uintptr_t)array + ((size_t)found->first + (size_t)2 * CHUNK_IDS) * size, size};
 }
 
 /* Ends the chunk at `end`, and returns its weights as floats, or NULL. The kernels prefetch past the end, so the rows
  * that come next in `feature` go there. Any places left repeat a real address: prefetching a wrong one is slow. */
 static const float *close_chunk(call *c, uint32_t feature, chunk *found, uint32_t end) {
     const eb_batch *batch = c->batch;
-    const uint32_t next = eb_lesser(offset_of(c, (feature + 1) * batch->size) - end, EB_LOOKAHEAD);
+    const uint32_t next = eb_lesser(offset_of(c, (feature + 1) * batch->size) - end, EB_MOST_ROWS_AHEAD);
     eb_found_row *beyond = found->rows + (end - found->first);
     c->kernels->find(table_of(c, feature), &c->lookup->features[feature], batch, end, end + next, beyond);
     c->prefetched = end + next;
-    prefetch_next_chunk(batch, batch->indices, batch->index_dtype, end);
-    prefetch_next_chunk(batch, batch->weights, batch->weight_dtype, end);
-    for (uint32_t at = next; at < EB_LOOKAHEAD; at++)
+    for (uint32_t at = next; at < EB_MOST_ROWS_AHEAD; at++)
         beyond[at] = (eb_found_row)found;
     if (!batch->weights || batch->weight_dtype == EB_F32)
         return batch->weights ? (const float *)batch->weights + found->first : NULL;
@@ -132,7 +129,9 @@ static void add_chunk(call *c, uint32_t feature, uint32_t begin, uint32_t end, s
                                       .first_column = s->first_column,
                                       .end_column = s->first_column + s->columns,
                                       .pooling = s->takes_max ? EB_MAX : EB_SUM,
-                                      .out = {s->part, SLAB_COLUMNS, EB_F32}});
+                                      .out = {s->part, SLAB_COLUMNS, EB_F32},
+                                      .later_ids = later_than(&found, c->batch->indices, c->batch->index_dtype),
+                                      .later_weights = later_than(&found, c->batch->weights, c->batch->weight_dtype)});
     uint32_t stored = 0;
     for (uint32_t at = 0; at < end - begin; at++)
         stored += found.rows[at] > EB_FOUND_UNSEEN;
@@ -182,14 +181,17 @@ static void pool_run(call *c, const run *r, const chunk *found, const float *wei
         end = r->has_unseen ? first : count;
         while (end < count && !holds_unseen(found->rows, starts[end], starts[end + 1]))
             end++;
-        c->kernels->pool(&(eb_found_bags){.table = table,
-                                          .rows = found->rows,
-                                          .weights = weights,
-                                          .starts = starts + first,
-                                          .count = end - first,
-                                          .end_column = table->dim,
-                                          .pooling = c->lookup->features[r->feature].pooling,
-                                          .out = output_of(c, r->feature, r->first_bag + first, 0)});
+        c->kernels->pool(
+            &(eb_found_bags){.table = table,
+                             .rows = found->rows,
+                             .weights = weights,
+                             .starts = starts + first,
+                             .count = end - first,
+                             .end_column = table->dim,
+                             .pooling = c->lookup->features[r->feature].pooling,
+                             .out = output_of(c, r->feature, r->first_bag + first, 0),
+                             .later_ids = later_than(found, c->batch->indices, c->batch->index_dtype),
+                             .later_weights = later_than(found, c->batch->weights, c->batch->weight_dtype)});
         if (end < count)
             pool_in_parts(c, r->feature, r->first_bag + end);
     }

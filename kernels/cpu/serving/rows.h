@@ -6,26 +6,36 @@
 #include "kernels/cpu/rows/rows.h"
 #include "kernels/serving.h"
 
+/* The kernels prefetch a row at most this many ids before they read it. */
+#define EB_MOST_ROWS_AHEAD 128U
+
 /* The address of an id's row, or one of these two. */
 typedef uintptr_t eb_found_row;
 #define EB_FOUND_NOTHING ((eb_found_row)0) /* padding, or a bad id */
 #define EB_FOUND_UNSEEN ((eb_found_row)1)  /* an id that a keyed table does not hold */
 
-/* How many ids of a range had no row. */
+/* Why some ids of a range had no row. */
 typedef struct eb_misses {
-    uint32_t bad, unseen;
+    bool bad, unseen;
 } eb_misses;
+
+/* One of the batch's arrays, from an element that a later chunk of ids will need. */
+typedef struct eb_later {
+    uintptr_t data;
+    size_t element_bytes;
+} eb_later;
 
 /* Bag i is rows[starts[i] : starts[i + 1]], and becomes row i of `out`. The kernels pass over the ids with no row. */
 typedef struct eb_found_bags {
     const eb_served_table *table;
-    const eb_found_row *rows; /* EB_LOOKAHEAD more follow the last bag, to prefetch */
+    const eb_found_row *rows; /* EB_MOST_ROWS_AHEAD more follow the last bag, to prefetch */
     const float *weights;     /* one for each of `rows`, or NULL */
     const uint32_t *starts;
     uint32_t count;
     uint32_t first_column, end_column; /* of the table; the first is even, and is column 0 of `out` */
     eb_pooling pooling;
     eb_matrix out;
+    eb_later later_ids, later_weights; /* a sum prefetches element i of each while it adds rows[i] */
 } eb_found_bags;
 
 typedef struct eb_served_kernels {
@@ -47,7 +57,7 @@ const eb_served_kernels *eb_avx512_served_kernels(void);
 
 /* How many rows ahead to prefetch, so that about the same number of cache lines is on its way. */
 EB_INLINE uint32_t eb_served_rows_ahead(size_t bytes) {
-    return bytes <= EB_CACHE_LINE ? EB_LOOKAHEAD : bytes <= (size_t)4 * EB_CACHE_LINE ? 16 : 8;
+    return EB_MOST_ROWS_AHEAD / (bytes <= EB_CACHE_LINE ? 1 : bytes <= (size_t)3 * EB_CACHE_LINE ? 2 : 4);
 }
 
 /* Served rows need not start on a cache line, so their last byte may lie on one more. */
