@@ -56,7 +56,7 @@ static embank_status verify_files(void *context, eb_meter *meter) {
             continue;
         eb_file file;
         EB_TRY(eb_open_saved(&from->folder, saved, &file));
-        embank_status status = eb_verify_checksum(&file, saved, meter);
+        embank_status status = eb_verify_checksum(&file, saved, 1, meter);
         if (status == EMBANK_OK)
             status = locate_pieces(from, &file, saved);
         eb_file_close(&file);

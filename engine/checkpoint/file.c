@@ -3,12 +3,17 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <omp.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 /* Keeps the disk busy from the start, so that the final sync has little left to do. */
 enum { WRITEBACK_BYTES = 8 << 20 };
+/* Less would not pay for starting a thread. */
+enum { HASHED_BYTES_PER_THREAD = 16 << 20 };
 
 embank_status eb_io_failure(const char *action, const char *path) {
     int cause = errno;
@@ -62,14 +67,46 @@ static int read_in_parts(int descriptor, int64_t offset, char *data, size_t byte
     return cause;
 }
 
+static embank_status status_of_read(const eb_file *file, int cause, int64_t end) {
+    if (cause == ENODATA)
+        return EB_FAIL(EMBANK_DAMAGED, "%s ends before byte %" PRId64, file->path, end);
+    errno = cause;
+    return cause ? eb_io_failure("read", file->path) : EMBANK_OK;
+}
+
 embank_status eb_file_read(const eb_file *file, int64_t offset, void *data, size_t bytes, int threads) {
     int cause = threads > 1 && bytes >= (size_t)threads * EB_SLICE_BYTES
                     ? read_in_parts(file->descriptor, offset, data, bytes, (size_t)threads)
                     : read_fully(file->descriptor, offset, data, bytes);
-    if (cause == ENODATA)
-        return EB_FAIL(EMBANK_DAMAGED, "%s ends before byte %" PRId64, file->path, offset + (int64_t)bytes);
-    errno = cause;
-    return cause ? eb_io_failure("read", file->path) : EMBANK_OK;
+    return status_of_read(file, cause, offset + (int64_t)bytes);
+}
+
+/* Reading takes several times as long as hashing. So the threads read their slices side by side, and hash them in turn.
+ */
+embank_status eb_file_hash(const eb_file *file, int threads, eb_meter *meter, uint64_t *checksum) {
+    threads = (int)eb_most(eb_least(threads, file->bytes / HASHED_BYTES_PER_THREAD), 1);
+    char *slices = eb_calloc((size_t)threads, (size_t)eb_least(file->bytes, EB_SLICE_BYTES), "checking a file");
+    if (!slices)
+        return EMBANK_OUT_OF_MEMORY;
+    XXH3_state_t hash;
+    eb_hash_start(&hash);
+    atomic_int cause = 0;
+#pragma omp parallel for num_threads(threads) ordered schedule(static, 1)
+    for (int64_t offset = 0; offset < file->bytes; offset += EB_SLICE_BYTES) {
+        char *slice = slices + (size_t)omp_get_thread_num() * EB_SLICE_BYTES;
+        const size_t bytes = (size_t)eb_least(file->bytes - offset, EB_SLICE_BYTES);
+        const int own = cause ? cause : read_fully(file->descriptor, offset, slice, bytes);
+#pragma omp ordered
+        if (own == 0) {
+            eb_hash_add(&hash, slice, bytes);
+            eb_advance(meter, (int64_t)bytes);
+        } else {
+            cause = own;
+        }
+    }
+    free(slices);
+    *checksum = XXH3_64bits_digest(&hash);
+    return status_of_read(file, cause, file->bytes);
 }
 
 void eb_file_close(eb_file *file) {

@@ -4,6 +4,7 @@
 
 #include "engine/checkpoint/folder.h"
 #include "engine/checkpoint/hash.h"
+#include "engine/checkpoint/meter.h"
 
 #include <sys/types.h>
 
@@ -31,6 +32,8 @@ embank_status eb_io_failure(const char *action, const char *path);
 embank_status eb_file_open(const eb_folder *folder, const char *name, eb_file *file);
 /* A large read is shared among at most `threads`. */
 embank_status eb_file_read(const eb_file *file, int64_t offset, void *data, size_t bytes, int threads);
+/* Reads all of it, on at most `threads`. Any of them may call the meter's `progress`. */
+embank_status eb_file_hash(const eb_file *file, int threads, eb_meter *meter, uint64_t *checksum);
 void eb_file_close(eb_file *file);
 
 typedef struct eb_writer {

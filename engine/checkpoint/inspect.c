@@ -48,7 +48,7 @@ static embank_status open_extras(const char *folder, extras *opened) {
     if (!saved)
         return EMBANK_OK;
     EB_TRY(eb_open_saved(&opened->folder, saved, &opened->file));
-    EB_TRY(eb_verify_checksum(&opened->file, saved, &(eb_meter){0}));
+    EB_TRY(eb_verify_checksum(&opened->file, saved, 1, &(eb_meter){0}));
     return eb_read_tensor_index(&opened->file, &opened->memory, &opened->index);
 }
 

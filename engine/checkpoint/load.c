@@ -182,7 +182,7 @@ static embank_status locate_extra(loading *load, const eb_tensor_index *index, c
 static embank_status verify_file(loading *load, int64_t f, const eb_file *file) {
     file_plan *plan = &load->plans[f];
     eb_tensor_index index;
-    EB_TRY(eb_verify_checksum(file, &load->manifest.files[f], &load->streamer.meter));
+    EB_TRY(eb_verify_checksum(file, &load->manifest.files[f], 1, &load->streamer.meter));
     EB_TRY(eb_read_tensor_index(file, &load->streamer.memory, &index));
     for (size_t m = 0; m < plan->move_count; m++) {
         EB_TRY(eb_locate_tensor(file, &index, &plan->moves[m].tensor));

@@ -2,7 +2,11 @@
 
 #include "engine/checkpoint/verify.h"
 
+#include <omp.h>
 #include <sys/mman.h>
+
+/* More would only wait for their turn to hash. */
+enum { MOST_READERS = 6 };
 
 /* One file of the export, mapped. */
 typedef struct mapped_file {
@@ -47,6 +51,10 @@ static embank_status find_table(eb_reader *memory, const mapped_file *source, co
     return EMBANK_OK;
 }
 
+static embank_status verify(const eb_file *file, const eb_saved_file *saved) {
+    return eb_verify_checksum(file, saved, (int)eb_least(omp_get_max_threads(), MOST_READERS), &(eb_meter){0});
+}
+
 static embank_status map_file(eb_mapped_export *mapped, const eb_manifest *manifest, const eb_saved_file *saved,
                               mapped_file *source) {
     size_t bytes = (size_t)source->file.bytes;
@@ -58,7 +66,7 @@ static embank_status map_file(eb_mapped_export *mapped, const eb_manifest *manif
     mapped->mappings[mapped->mapping_count++] = (eb_mapping){data, bytes};
     source->data = data;
     /* The checksum is taken by reading: through the mapping, a disk's error would be a signal and end the process. */
-    EB_TRY(eb_verify_checksum(&source->file, saved, &(eb_meter){0}));
+    EB_TRY(verify(&source->file, saved));
     for (int64_t p = 0; p < saved->piece_count; p++) {
         int64_t t = saved->pieces[p].table_index;
         EB_TRY(find_table(&mapped->memory, source, &manifest->tables[t], manifest->contents == EMBANK_HOLDS_DELTA,
@@ -72,8 +80,8 @@ static embank_status map_files(eb_mapped_export *mapped, const eb_folder *folder
     for (const eb_saved_file *saved = manifest->files; saved < manifest->files + manifest->file_count; saved++) {
         mapped_file source;
         EB_TRY(eb_open_saved(folder, saved, &source.file));
-        embank_status status = saved->piece_count > 0 ? map_file(mapped, manifest, saved, &source)
-                                                      : eb_verify_checksum(&source.file, saved, &(eb_meter){0});
+        embank_status status =
+            saved->piece_count > 0 ? map_file(mapped, manifest, saved, &source) : verify(&source.file, saved);
         eb_file_close(&source.file);
         EB_TRY(status);
     }

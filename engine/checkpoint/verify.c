@@ -13,22 +13,12 @@ embank_status eb_open_saved(const eb_folder *folder, const eb_saved_file *saved,
                    file->bytes, saved->bytes);
 }
 
-embank_status eb_verify_checksum(const eb_file *file, const eb_saved_file *saved, eb_meter *meter) {
-    void *slice = eb_calloc((size_t)eb_least(file->bytes, EB_SLICE_BYTES), 1, "checking a file");
-    EB_NEED(slice);
-    XXH3_state_t hash;
-    eb_hash_start(&hash);
-    embank_status status = EMBANK_OK;
-    for (int64_t offset = 0; status == EMBANK_OK && offset < file->bytes; offset += EB_SLICE_BYTES) {
-        size_t bytes = (size_t)eb_least(file->bytes - offset, EB_SLICE_BYTES);
-        status = eb_file_read(file, offset, slice, bytes, 1);
-        eb_hash_add(&hash, slice, bytes);
-        eb_advance(meter, (int64_t)bytes);
-    }
-    free(slice);
-    if (status == EMBANK_OK && XXH3_64bits_digest(&hash) != saved->checksum)
+embank_status eb_verify_checksum(const eb_file *file, const eb_saved_file *saved, int threads, eb_meter *meter) {
+    uint64_t checksum = 0;
+    EB_TRY(eb_file_hash(file, threads, meter, &checksum));
+    if (checksum != saved->checksum)
         return EB_FAIL(EMBANK_DAMAGED, "%s is damaged: its bytes do not match their checksum", file->path);
-    return status;
+    return EMBANK_OK;
 }
 
 embank_status eb_locate_tensor(const eb_file *file, const eb_tensor_index *index, eb_tensor *wanted) {

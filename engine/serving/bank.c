@@ -1,5 +1,7 @@
 #include "engine/serving/bank.h"
 
+#include "engine/serving/upload.h"
+
 #include <stdlib.h>
 
 static embank_status open_tables(eb_serving_bank *bank) {
@@ -29,8 +31,10 @@ embank_status eb_serving_bank_open(eb_serving_bank *bank, const char *folder) {
     bank->generation = bank->export.generation;
     EB_TRY(eb_settings_copy(bank->export.config, &bank->settings));
     EB_TRY(open_tables(bank));
-    if (!eb_on_cpu(&bank->device))
-        eb_mapped_export_close(&bank->export);
+    if (eb_on_cpu(&bank->device))
+        return EMBANK_OK;
+    EB_TRY(eb_upload_tables(&bank->device, bank->tables, &bank->export));
+    eb_mapped_export_close(&bank->export);
     return EMBANK_OK;
 }
 

@@ -6,8 +6,6 @@
 #include <embank/keys.h>
 #include <stdlib.h>
 
-#define UPLOAD_BYTES ((size_t)32 << 20)
-
 static eb_unseen unseen_of(const embank_table_config *config, uint64_t seed) {
     eb_unseen unseen = {.init = EB_INIT_CONSTANT, .dtype = EB_F32, .max_norm = INFINITY};
     if (!config->keys || config->keys->unseen == EMBANK_UNSEEN_ZEROS)
@@ -42,28 +40,6 @@ static embank_status allocate_storage(eb_serving_table *table, uint32_t rows) {
     return EMBANK_OK;
 }
 
-static embank_status upload_rows(const eb_serving_table *table, const eb_exported_table *exported) {
-    const eb_device *device = table->device;
-    const size_t rows = (size_t)exported->rows, row_bytes = (size_t)exported->row_bytes;
-    const size_t at_once = UPLOAD_BYTES / row_bytes < rows ? UPLOAD_BYTES / row_bytes : rows;
-    eb_block staged;
-    embank_status status =
-        eb_allocate(device, EB_DEVICE_MEMORY, at_once * row_bytes, "a served table's upload", &staged);
-    for (size_t first = 0; first < rows && status == EMBANK_OK; first += at_once) {
-        size_t count = rows - first < at_once ? rows - first : at_once;
-        eb_served_table part = table->descriptor;
-        part.rows += first * part.pitch;
-        status = eb_copy(device, staged.data, (const char *)exported->weights + first * row_bytes, count * row_bytes);
-        if (status == EMBANK_OK)
-            status = eb_device_status(
-                device->backend->serving->repack(&part, staged.data, NULL, (uint32_t)count, device->own_stream));
-    }
-    if (status == EMBANK_OK)
-        status = eb_device_status(device->backend->serving->wait(device->own_stream));
-    eb_release(device, &staged);
-    return status;
-}
-
 embank_status eb_serving_table_open(eb_serving_table *table, const eb_exported_table *exported, uint64_t seed) {
     const eb_encoding encoding = (eb_encoding)exported->dtype;
     if (exported->rows > EMBANK_MAX_ROWS)
@@ -80,7 +56,6 @@ embank_status eb_serving_table_open(eb_serving_table *table, const eb_exported_t
     if (!eb_on_cpu(table->device)) {
         table->device->backend->serving->lay_out(&table->descriptor);
         EB_TRY(allocate_storage(table, table->descriptor.row_count));
-        EB_TRY(upload_rows(table, exported));
     }
     if (table->config->keys)
         EB_TRY(eb_open_index(table, exported));

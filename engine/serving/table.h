@@ -27,8 +27,8 @@ typedef struct eb_serving_table {
     eb_row_numbers numbers;
 } eb_serving_table;
 
-/* The CPU keeps using the exported rows where they lie. The rest of `table` is zero but for its first three pointers.
- * Close it even after a failure. */
+/* The CPU keeps using the exported rows where they lie, and a GPU makes room for them (see upload.h). The rest of
+ * `table` is zero but for its first three pointers. Close it even after a failure. */
 embank_status eb_serving_table_open(eb_serving_table *table, const eb_exported_table *exported, uint64_t seed);
 void eb_serving_table_close(eb_serving_table *table);
 

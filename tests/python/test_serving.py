@@ -61,11 +61,12 @@ def test_pytorchs_operators_read_the_rows_and_agree(dtype, device, tmp_path):
             torch.testing.assert_close(torch.from_numpy(got), wanted[:, :dim], rtol=0, atol=3e-6 * (longest - 1))
 
 
-def test_every_instruction_set_gives_the_same_bits(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("rows", "dim"), [(90, 157), (20_000, 128)])
+def test_every_instruction_set_gives_the_same_bits(rows, dim, tmp_path, monkeypatch):
     dtypes = ["f32", "f16", "bf16", "int8", "int4"]
-    tables = [embank.Table(dtype, 90, 157, init={"normal": 1}) for dtype in dtypes]
+    tables = [embank.Table(dtype, rows, dim, init={"normal": 1}) for dtype in dtypes]
     embank.EmbeddingBank(tables, device="cpu").export(tmp_path, dtype={dtype: dtype for dtype in dtypes})
-    ids, offsets = random_bags(5 * 8, 90, 600)
+    ids, offsets = random_bags(5 * 8, rows, 600)
     weights, outputs = torch.rand(len(ids)), []
     for instructions in "avx512", "avx2", "portable":
         monkeypatch.setenv("EMBANK_CPU_ISA", instructions)
@@ -184,6 +185,41 @@ def test_deltas_give_the_bits_of_a_fresh_export(dtype, device, tmp_path):
     assert served.generation in (tmp_path / "delta/manifest.json").read_text()
     bank.export(tmp_path / "fresh", dtype=dtype)
     assert served(every_id).tobytes() == ServingBank(tmp_path / "fresh", device)(every_id).tobytes()
+
+
+def test_a_large_export_is_verified_and_read_to_its_last_row(device, tmp_path):
+    """It is large enough for several threads to verify, and for a GPU to upload in parts."""
+    bank = embank.EmbeddingBank([embank.Table("t", 70_001, 250)], device="cpu")
+    bank.export(tmp_path)
+    assert np.array_equal(ServingBank(tmp_path, device)([np.arange(70_001)]), bank.weight("t").numpy())
+    (path,) = tmp_path.glob("*.safetensors")
+    for place in 600_000, 1_100_000, -1:
+        stored = np.memmap(path, mode="r+")
+        stored[place] ^= 1
+        with pytest.raises(embank.EmbankError, match="checksum"):
+            ServingBank(tmp_path, device)
+        stored[place] ^= 1
+
+
+def test_a_forked_workers_delta_changes_neither_its_parent_nor_the_files(bank, tmp_path):
+    before = bank.weight("user")[7].tolist()
+    bank.weight("user")[7] = 1
+    bank.export(tmp_path / "delta", changes=True)
+    program = """
+import os, embank.serving, numpy
+def show(bank):
+    print(bank([numpy.array([7])], features=["user"])[0].tolist(), flush=True)
+served = embank.serving.ServingBank("full")
+if os.fork() == 0:
+    served.apply("delta")
+    show(served)
+else:
+    os.wait()
+    show(served)
+    show(embank.serving.ServingBank("full"))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True, timeout=120)
+    assert printed.splitlines() == [str([1.0] * 5), str(before), str(before)]
 
 
 def test_an_unseen_id_reads_what_it_reads_in_training(device, tmp_path):
