@@ -4,6 +4,9 @@ On a GPU the peer is FBGEMM's IntNBitTableBatchedEmbeddingBagsCodegen with its b
 On the CPU it is PyTorch's quantized operators, one call for each feature, and both write f32 on one thread.
 Embank fills one output again and again, which spares it the page faults of a large new one; PyTorch's outputs are
 small enough for malloc to reuse.
+
+Writing the exports takes most of the time, so all are written first, two at once. At full size the first seven
+standard workloads need 65 GB in `--folder`.
 """
 
 import argparse
@@ -12,8 +15,9 @@ import importlib
 import statistics
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -26,7 +30,16 @@ from embank.serving import ServingBank
 Call = Callable[[int], Any]
 
 CPU_IDS = 2_000_000  # in all of the batches that take turns, so that small ones do not stay in the caches
+FBGEMM = "fbgemm_gpu.split_table_batched_embeddings_ops_inference"
 LOOK_UP = {"int8": "embedding_bag_byte_rowwise_offsets", "int4": "embedding_bag_4bit_rowwise_offsets"}
+MOST_ERROR = {"int8": 0.01, "int4": 0.15}  # against the exporting bank, as a share of the output's norm
+
+
+class Exported(NamedTuple):
+    workload: Workload
+    folder: Path  # which holds an export for each dtype
+    batch: Batch
+    output: torch.Tensor  # of the exporting bank, for that batch
 
 
 def make_bank(workload: Workload, device: str) -> embank.EmbeddingBank:
@@ -38,6 +51,27 @@ def make_bank(workload: Workload, device: str) -> embank.EmbeddingBank:
     ]
     features = [embank.Feature(f"f{f}", f"t{feature.table}") for f, feature in enumerate(workload.features)]
     return embank.EmbeddingBank(tables, features, device=device)
+
+
+def resized(workload: Workload, size: int) -> Workload:
+    return dataclasses.replace(workload, batch_size=size or workload.batch_size, index_dtype=torch.int32)
+
+
+def export(workload: Workload, folder: Path, options: argparse.Namespace) -> Exported:
+    bank = make_bank(workload, options.device)
+    for dtype in options.dtypes:
+        bank.export(folder / dtype, dtype=dtype)
+    batch = make_batch(resized(workload, 16), torch.Generator(options.device).manual_seed(1))
+    with torch.no_grad():
+        return Exported(workload, folder, batch, bank(*batch).float())
+
+
+def open_checked(exported: Exported, dtype: str, device: str) -> ServingBank:
+    served = ServingBank(exported.folder / dtype, device, output_dtype="f16" if device == "cuda" else "f32")
+    error = (served(*exported.batch) - exported.output).norm() / exported.output.norm()
+    if not error <= MOST_ERROR[dtype]:
+        raise SystemExit(f"{exported.workload.name}: the {dtype} export differs from its bank by {error:.3f}")
+    return served
 
 
 def draw_batches(workload: Workload, device: str) -> list[Batch]:
@@ -62,7 +96,7 @@ def draw_batches(workload: Workload, device: str) -> list[Batch]:
 
 def fbgemm_peer(workload: Workload, dtype: str) -> Callable[[list[Batch]], Call]:
     """Its rows are random bytes, since they do not matter to its time."""
-    fbgemm = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
+    fbgemm = importlib.import_module(FBGEMM)
     module = fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen(
         [
             ("", t.rows, t.dim, fbgemm.SparseType[dtype.upper()], fbgemm.EmbeddingLocation.DEVICE)
@@ -117,26 +151,40 @@ def compare_batches(served: ServingBank, peer: Call, batches: list[Batch]) -> tu
     return other.median_us / own.median_us, " ".join(f"{us:10.1f}" for us in (*own, *other))
 
 
-def compare(workload: Workload, options: argparse.Namespace) -> dict[tuple[str, int], float]:
-    bank, on_gpu, ratios = make_bank(workload, options.device), options.device == "cuda", {}
-    sized = {
-        size: dataclasses.replace(workload, batch_size=size or workload.batch_size, index_dtype=torch.int32)
-        for size in options.batch_sizes
-    }
-    batches = {size: draw_batches(sized[size], options.device) for size in sized}
-    for dtype in options.dtypes:
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            bank.export(folder, dtype=dtype)
-            served = ServingBank(folder, options.device, output_dtype="f16" if on_gpu else "f32")
-            peer = fbgemm_peer(workload, dtype) if on_gpu else pytorch_peer(workload, dtype, Path(folder))
-        for size in sized:
-            ratios[dtype, size], times = compare_batches(served, peer(batches[size]), batches[size])
-            print(
-                f"{workload.name:12} {dtype} {sized[size].batch_size:6} {times} {ratios[dtype, size]:9.2f}", flush=True
-            )
-        del served, peer
-        torch.cuda.empty_cache()
+def compare(exported: Exported, served: ServingBank, dtype: str, sizes: list[int]) -> list[float]:
+    """Prints a row for each batch size, and returns the speed-ups."""
+    workload, device, ratios = exported.workload, served.device.partition(":")[0], []
+    peer = fbgemm_peer(workload, dtype) if device == "cuda" else pytorch_peer(workload, dtype, exported.folder / dtype)
+    for sized in (resized(workload, size) for size in sizes):
+        batches = draw_batches(sized, device)
+        ratio, times = compare_batches(served, peer(batches), batches)
+        print(f"{workload.name:12} {dtype} {sized.batch_size:6} {times} {ratio:9.2f}", flush=True)
+        ratios.append(ratio)
     return ratios
+
+
+def export_all(folder: Path, options: argparse.Namespace) -> list[Exported]:
+    """The largest starts first, and the others are written beside it."""
+    workloads = dict(enumerate(load(path, options.max_rows) for path in options.configs))
+    by_size = sorted(workloads, key=lambda i: -sum(table.rows * table.dim for table in workloads[i].tables))
+    with ThreadPoolExecutor(2) as pool:
+        jobs = {i: pool.submit(export, workloads[i], folder / str(i), options) for i in by_size}
+        if options.device == "cuda":
+            importlib.import_module(FBGEMM)  # which takes seconds
+    return [jobs[i].result() for i in workloads]
+
+
+def compare_all(exports: list[Exported], dtype: str, options: argparse.Namespace) -> None:
+    torch.cuda.empty_cache()
+    with ThreadPoolExecutor() as pool:
+        banks = list(pool.map(lambda exported: open_checked(exported, dtype, options.device), exports))
+    results = []
+    for exported, served in zip(exports, banks, strict=True):
+        with served:
+            results.append(compare(exported, served, dtype, options.batch_sizes))
+    for size, ratios in zip(options.batch_sizes, zip(*results, strict=True), strict=True):
+        mean = statistics.geometric_mean(ratios)
+        print(f"Geometric mean, {dtype}, batches of {size or 'the standard size'}: {mean:.2f}")
 
 
 def main() -> None:
@@ -148,15 +196,15 @@ def main() -> None:
     parser.add_argument("--max-rows", type=int, help="shrink larger tables to this many rows")
     parser.add_argument("--folder", help="where the exports go for a while; by default the temporary folder")
     options = parser.parse_args()
-    torch.set_num_threads(1)
     on_gpu = options.device == "cuda"
     titles = ["Embank us", "FBGEMM us"] if on_gpu else ["Embank us", "p99", "PyTorch us", "p99"]
     print(f"Device: {torch.cuda.get_device_name() if on_gpu else 'cpu, one thread'}")
     print(f"{'workload':12} type {'batch':>6}", *(f"{title:>10}" for title in titles), f"{'speed-up':>9}")
-    results = [compare(load(path, options.max_rows), options) for path in options.configs]
-    for dtype, size in results[0]:
-        mean = statistics.geometric_mean(result[dtype, size] for result in results)
-        print(f"Geometric mean, {dtype}, batches of {size or 'the standard size'}: {mean:.2f}")
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        exports = export_all(Path(folder), options)
+        torch.set_num_threads(1)  # only now, because an export would obey it too
+        for dtype in options.dtypes:
+            compare_all(exports, dtype, options)
 
 
 if __name__ == "__main__":
