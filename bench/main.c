@@ -77,6 +77,7 @@ static void compare_workloads(const session *run, const workload *load) {
     } terms[] = {{"the number of files", run->chosen.path_count},
                  {"--repeats", run->chosen.repeats},
                  {"--no-check", run->chosen.no_check},
+                 {"--step-only", run->chosen.step_only},
                  {"batch_size", (double)bench->batch_size},
                  {"the number of recorded batches", (double)recorded_count(load->recorded)},
                  {"warmup_steps", (double)bench->warmup_steps},

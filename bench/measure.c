@@ -181,9 +181,12 @@ timings measure_rig(rig *bench, int repeats) {
         warmups = greater(warmups, recorded_count(bench->load->recorded) / 2 / ROUND);
     }
     times.step_us = measure_stage(bench, step_round, warmups, repeats, counted);
-    times.backward_us = measure_stage(bench, backward_round, 1, repeats, NULL);
-    times.forward_us =
-        measure_stage(bench, bench->new_id_share > 0 ? evicting_forward_round : forward_round, 1, repeats, NULL);
+    times.backward_us = times.forward_us = NAN;
+    if (!bench->load->step_only) {
+        times.backward_us = measure_stage(bench, backward_round, 1, repeats, NULL);
+        times.forward_us =
+            measure_stage(bench, bench->new_id_share > 0 ? evicting_forward_round : forward_round, 1, repeats, NULL);
+    }
     require(embank_check(bench->engine, NULL)); /* a refused batch would have been quick */
     return times;
 }

@@ -30,6 +30,7 @@ static const char usage[] =
     "  --fresh-batches    never use a batch twice, so that caches get no unfair hits\n"
     "  --pipelined        prepare the next batch beside this one's step\n"
     "  --no-prepare       group the ids in the backward, not on a side stream\n"
+    "  --step-only        do not time the forward and the backward apart\n"
     "  --no-check         skip the check, for profiling\n"
     "  --alone            run the whole workload, though a launcher started several tasks\n"
     "  --plan WORLD       run nothing: print how one file's tables would be sharded over WORLD ranks\n"
@@ -195,6 +196,9 @@ static void apply_flag(int flag, options *chosen) {
     case 'P':
         chosen->no_prepare = true;
         break;
+    case 's':
+        chosen->step_only = true;
+        break;
     case 'C':
         chosen->no_check = true;
         break;
@@ -239,6 +243,7 @@ options parse_options(int argc, char **argv) {
         {"fresh-batches", no_argument, NULL, 'f'},
         {"pipelined", no_argument, NULL, 'p'},
         {"no-prepare", no_argument, NULL, 'P'},
+        {"step-only", no_argument, NULL, 's'},
         {"no-check", no_argument, NULL, 'C'},
         {"alone", no_argument, NULL, 'A'},
         {"help", no_argument, NULL, 'h'},

@@ -40,6 +40,7 @@ typedef struct options {
     bool fresh_batches;
     bool pipelined;
     bool no_prepare;
+    bool step_only;
     bool no_check;
     bool alone;
 } options;

@@ -34,6 +34,7 @@ void store_known_ids(const workload *load, embank_engine *engine) {
         embank_key_state state = EMBANK_KEY_STATE_INIT;
         state.rows = load->tables[t].rows;
         state.ids = allocate(state.rows, sizeof *state.ids);
+#pragma omp parallel for
         for (int64_t row = 0; row < state.rows; row++)
             state.ids[row] = id_of(load, row, 0);
         require(embank_set_key_state(engine, t, &state));

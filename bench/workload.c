@@ -118,6 +118,7 @@ static void apply_modes(workload *load, const options *chosen) {
     load->id_pattern = chosen->id_pattern;
     load->new_id_share = chosen->new_id_share;
     load->turnovers = chosen->turnovers;
+    load->step_only = chosen->step_only;
     load->bench.fresh_batches |= chosen->fresh_batches || chosen->new_id_share > 0;
     load->bench.pipelined |= chosen->pipelined;
     load->bench.prepare &= !chosen->no_prepare;

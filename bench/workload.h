@@ -26,7 +26,8 @@ typedef struct workload {
     embank_keys_config *policies; /* of the tables that --keyed has made keyed */
     id_pattern id_pattern;
     double new_id_share;
-    int turnovers;    /* how many times their size the keyed tables evict before any step is timed */
+    int turnovers; /* how many times their size the keyed tables evict before any step is timed */
+    bool step_only;
     int batches_used; /* of each round of the rig; 0 is all */
     feature_plan *plans;
     int64_t *first_features;    /* of each table, or -1 */

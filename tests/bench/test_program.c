@@ -106,7 +106,7 @@ BACKEND_TEST(program, keyed_tables_are_checked_and_count_their_new_ids) {
     const char *path = file_of("{`tables`: [{`name`: `t`, `rows`: 5000, `dim`: 8}], `bench`: {`batch_size`: 200},"
                                " `features`: [{`name`: `t`, `padding_idx`: -1}]}");
     const char *const flags[] = {"--keyed counting --evict lru --turnovers 2",
-                                 "--keyed high-bits --evict lfu --new-ids 0.25"};
+                                 "--keyed high-bits --evict lfu --new-ids 0.25 --step-only"};
     for (int i = 0; i < 2; i++) {
         cJSON *report = run_json(device, flags[i], path);
         const cJSON *keys = cJSON_GetObjectItemCaseSensitive(report, "keys");
@@ -114,6 +114,7 @@ BACKEND_TEST(program, keyed_tables_are_checked_and_count_their_new_ids) {
         cr_assert(number(report, "checked_values") > 0 && number(keys, "capacity") == 5000, "%s", output);
         cr_assert(admitted == number(keys, "evicted") && (i ? admitted > 40 && admitted < 100 : admitted == 0), "%s",
                   output);
+        cr_assert_eq(cJSON_IsNull(cJSON_GetObjectItemCaseSensitive(report, "forward_us")), i, "%s", output);
         cr_assert(i || number(keys, "ever_evicted") >= 10000);
         cJSON_Delete(report);
     }
