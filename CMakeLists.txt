@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(embank VERSION 0.1.0 DESCRIPTION "A batched multi-table embedding engine" LANGUAGES C)
+project(embank VERSION 0.2.0 DESCRIPTION "A batched multi-table embedding engine" LANGUAGES C)
 
 option(EMBANK_CUDA "Build the CUDA back end if there is a CUDA toolkit" ON)
 option(EMBANK_BENCH "Build embank-bench" ${PROJECT_IS_TOP_LEVEL})
@@ -36,7 +36,8 @@ add_library(embank SHARED)
 add_library(embank::embank ALIAS embank)
 set_target_properties(embank PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_include_directories(embank PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE ${PROJECT_SOURCE_DIR})
-target_compile_definitions(embank PRIVATE _GNU_SOURCE EMBANK_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(embank PRIVATE _GNU_SOURCE)
+set_source_files_properties(base/arguments.c PROPERTIES COMPILE_DEFINITIONS EMBANK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(embank PRIVATE PkgConfig::CJSON OpenMP::OpenMP_C m)
 
 add_subdirectory(base)
