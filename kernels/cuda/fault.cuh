@@ -1,4 +1,4 @@
-/* Bad batches. Kernels that read the batch keep its first fault; the forward's last kernel passes the verdict. */
+/* Bad batches. Kernels that read the batch keep its first fault; the forward's last warp passes the verdict. */
 #pragma once
 
 #include "kernels/cuda/warp.cuh"
@@ -44,7 +44,7 @@ __device__ __forceinline__ eb_fault_kind kind_of_fault(unsigned long long key) {
     return (eb_fault_kind)(~key >> 32);
 }
 
-/* One warp, after every kernel that notes faults. It leaves the record clear for the next batch. */
+/* One warp, after every warp that notes faults. It leaves the record clear for the next batch. */
 __device__ inline void pass_verdict(const Job &job, const ForwardSpace &space, const Reporter &reporter) {
     unsigned long long key = *space.first_fault;
     __syncwarp();

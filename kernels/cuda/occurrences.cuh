@@ -75,22 +75,4 @@ __device__ __forceinline__ bool visit_occurrences(const Job &job, uint32_t per_w
     return in_bag;
 }
 
-/* A thread's share of the offsets, whatever the grid. */
-__device__ inline void check_offsets(const Job &job, const ForwardSpace &space) {
-    for (uint32_t bag = blockIdx.x * BLOCK + threadIdx.x; bag < job.bags; bag += gridDim.x * BLOCK)
-        if (!job.is_bag(job.raw_offset(bag), job.raw_offset(bag + 1)))
-            note_fault(space, EB_FAULT_OFFSET, bag);
-}
-
-/* A grid for kernels that call both check_offsets and visit_occurrences. */
-inline Grid checking_grid(const eb_lookup &lookup, const Job &job, uint32_t per_warp) {
-    Grid grid = occurrence_grid(lookup, job.batch.index_count, per_warp);
-    grid.blocks.x = std::max(grid.blocks.x, divide_up(job.bags, 4 * BLOCK));
-    return grid;
-}
-
-eb_error copy_rows(const eb_lookup &lookup, const Job &job, const ForwardSpace &space, const eb_matrix &output,
-                   void *stream);
-eb_error apply_max_norm(const eb_lookup &lookup, const Job &job, const ForwardSpace &space, void *stream);
-
 } // namespace eb

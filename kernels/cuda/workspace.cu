@@ -1,5 +1,5 @@
 #include "kernels/cuda/backward/aligned_columns.cuh"
-#include "kernels/cuda/forward/pool_tiling.cuh"
+#include "kernels/cuda/forward/tiling.cuh"
 #include "kernels/cuda/grouping/sort_tiling.cuh"
 #include "kernels/cuda/grouping/sum_tiling.cuh"
 #include "kernels/cuda/operations.cuh"
@@ -19,15 +19,19 @@ size_t sum_bytes(const eb_lookup &lookup) {
 
 void take_forward(Carver &carver, const eb_lookup &lookup, ForwardSpace &space) {
     size_t bags = (size_t)lookup.feature_count * lookup.max_batch_size;
-    uint32_t cost = lookup.max_indices + lookup.feature_count * std::max(lookup.max_batch_size, POOL_MIN_TILE);
-    size_t tiles = lookup.pooled ? PoolTiling(lookup, lookup.max_batch_size).most_tiles(cost) : 0;
+    size_t slots = lookup.pooled ? piece_slots(lookup.max_indices) : 0;
     carver.take(space.first_fault, 1);
     carver.take(space.finished_blocks, 1);
+    carver.take(space.has_reporter, 1);
+    carver.take(space.zeros, sum_bytes(lookup));
+    carver.take(space.nans, sum_bytes(lookup));
     carver.take(space.bag_counts, lookup.has_mean ? bags : 0);
     carver.take(space.winners, lookup.has_max ? (size_t)lookup.max_batch_size * lookup.width : 0);
-    carver.take(space.seams, tiles);
-    take_partials(carver, space.values, tiles, sum_bytes(lookup));
-    take_partials(carver, space.positions, tiles, lookup.has_max ? round_up(lookup.max_dim, 8) * sizeof(uint32_t) : 0);
+    carver.take(space.arrivals, slots);
+    carver.take(space.piece_counts, slots);
+    take_partials(carver, space.values, slots / 2, sum_bytes(lookup));
+    take_partials(carver, space.positions, slots / 2,
+                  lookup.has_max ? round_up(lookup.max_dim, 8) * sizeof(uint32_t) : 0);
 }
 
 void take_group(Carver &carver, const eb_lookup &lookup, GroupSpace &space) {

@@ -53,18 +53,15 @@ struct Partials {
     }
 };
 
-/* A bag that starts in this tile and ends in a later one. */
-struct PoolSeam {
-    uint32_t bag, last_tile; // last_tile is 0 if there is none
-    uint32_t head_count, tail_count;
-};
-
 struct ForwardSpace {
-    unsigned long long *first_fault; // see fault.cuh
-    uint32_t *finished_blocks;       // of the last kernel, while it spoils a bad batch; else zero
-    uint32_t *bag_counts;            // per bag under mean: its ids that are not padding
-    uint32_t *winners;               // per output element under max: the position that gave it
-    PoolSeam *seams;
+    unsigned long long *first_fault;          // see fault.cuh
+    uint32_t *finished_blocks, *has_reporter; // see forward/verdict.cuh; zero between forwards
+    const char *zeros;                        // a row of any table's width and type
+    char *nans;                               // the same, filled by whoever needs it
+    uint32_t *bag_counts;                     // per bag under mean: its ids that are not padding
+    uint32_t *winners;                        // per output element under max: the position that gave it
+    /* For the pieces of long bags, by slot: see forward/pool_join.cuh. */
+    uint32_t *arrivals, *piece_counts;
     Partials values, positions;
     unsigned long long *renormed; // a hash set of tables' rows
 };

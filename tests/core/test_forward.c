@@ -174,6 +174,71 @@ BACKEND_TEST(forward, a_large_batch_without_its_last_offset) {
     free(ids);
 }
 
+/* A GPU joins such a bag's pieces in three levels, with counters that bad offsets can leave half way. */
+BACKEND_TEST(forward, a_giant_bag_after_a_bad_batch) {
+    enum { IDS = 280000 };
+    const double outputs[] = {IDS / 8 * 35, 5, 8};
+    double *ids = host_array(IDS, sizeof *ids);
+    for (int i = 0; i < IDS; i++)
+        ids[i] = i % 8;
+    for (embank_pooling pooling = EMBANK_POOL_SUM; pooling <= EMBANK_POOL_MAX; pooling++) {
+        rig r;
+        rig_init(&r, device, 1);
+        r.features[0].pooling = pooling;
+        r.features[0].has_padding_idx = true;
+        r.limits.max_indices = IDS;
+        rig_start(&r);
+        rig_load(&r, (numbers){IDS, ids}, NUMBERS(0, IDS, IDS / 3), NOTHING);
+        assert_refused(&r, EMBANK_FAULT_OFFSET, 1, IDS / 3, "offset");
+        rig_load(&r, (numbers){IDS, ids}, NUMBERS(0, IDS, IDS), NOTHING);
+        ASSERT_OK(rig_forward(&r));
+        assert_matrix(&r.output, NUMBERS(outputs[pooling], 0));
+        rig_stop(&r);
+    }
+    free(ids);
+}
+
+/* Moves one bag among others of every length, which changes the warps and teams that add its rows. */
+CUDA_TEST(forward, a_bag_has_the_same_bits_in_any_batch) {
+    enum { MOST_BAGS = 3000, MOST_IDS = 200000, ROWS = 500 };
+    const int64_t dims[] = {4, 36, 200}, lengths[] = {7, 27, 200, 700, 9000}, sizes[] = {1, 2, 40, MOST_BAGS};
+    double *ids = host_array(MOST_IDS, sizeof *ids), *offsets = host_array(MOST_BAGS + 1, sizeof *offsets);
+    for (size_t d = 0; d < COUNT_OF(dims); d++) {
+        rig r;
+        rig_init(&r, device, 1);
+        r.tables[0].rows = ROWS;
+        r.tables[0].dim = dims[d];
+        r.tables[0].init = EMBANK_INIT_NORMAL;
+        r.tables[0].init_value = 1;
+        r.limits.max_batch_size = MOST_BAGS;
+        r.limits.max_indices = MOST_IDS;
+        rig_start(&r);
+        for (size_t l = 0; l < COUNT_OF(lengths); l++) {
+            double alone[200];
+            for (size_t s = 0; s < COUNT_OF(sizes); s++) {
+                int64_t count = 0, sample = sizes[s] / 2;
+                for (int64_t bag = 0; bag < sizes[s]; bag++) {
+                    for (int64_t i = 0; i < (bag == sample ? lengths[l] : bag * bag % 61); i++)
+                        ids[count++] = (double)(i * 37 % ROWS);
+                    offsets[bag + 1] = (double)count;
+                }
+                rig_load(&r, (numbers){count, ids}, (numbers){sizes[s] + 1, offsets}, NOTHING);
+                ASSERT_OK(rig_forward(&r));
+                matrix_download(&r.output);
+                for (int64_t column = 0; column < dims[d]; column++) {
+                    double value = matrix_get(&r.output, sample, column);
+                    alone[column] = s == 0 ? value : alone[column];
+                    cr_assert(value == alone[column] && value != 0, "dim %ld, %ld ids, %ld bags", dims[d], lengths[l],
+                              sizes[s]);
+                }
+            }
+        }
+        rig_stop(&r);
+    }
+    free(ids);
+    free(offsets);
+}
+
 BACKEND_TEST(forward, bad_ids) {
     rig r;
     rig_init(&r, device, 2);
@@ -217,7 +282,7 @@ CUDA_TEST(forward, a_bad_bag_is_nan_where_no_gradient_follows) {
     assert_scores(device, EMBANK_POOL_NONE, skip, ids, offsets, NUMBERS(1, 2, 0, 3, 0));
     assert_scores(device, EMBANK_POOL_NONE, error, NUMBERS(0, 1), NUMBERS(0, 3), NUMBERS(NAN, NAN));
 
-    enum { MANY = 20000 }; /* a bag that is cut between tiles, and joined by the last kernel */
+    enum { MANY = 20000 }; /* a bag that is cut between tiles */
     double *many = host_array(MANY, sizeof *many);
     many[MANY / 2] = 8;
     assert_scores(device, EMBANK_POOL_SUM, error, (numbers){MANY, many}, NUMBERS(0, 1000, MANY - 2, MANY),

@@ -3,6 +3,7 @@
  * One kernel checks the whole batch, as a bad one must change nothing. In the next a thread owns an occurrence, and
  * tries to claim its row in a hash set. The warp then rescales the rows that its threads won, one after another. Which
  * occurrence wins depends on timing, but each row is rescaled once and in the same way, so the result repeats. */
+#include "kernels/cuda/forward/job.cuh"
 #include "kernels/cuda/occurrences.cuh"
 
 namespace eb {
@@ -10,7 +11,9 @@ namespace {
 
 __global__ void check_kernel(const __grid_constant__ Job job, ForwardSpace space, uint32_t per_warp) {
     await_previous_kernel();
-    check_offsets(job, space);
+    for (uint32_t bag = blockIdx.x * BLOCK + threadIdx.x; bag < job.bags; bag += gridDim.x * BLOCK)
+        if (!job.is_bag(job.raw_offset(bag), job.raw_offset(bag + 1)))
+            note_fault(space, EB_FAULT_OFFSET, bag);
     if (!job.skip_bad_indices)
         visit_occurrences(job, per_warp, false, [&](const Run &run, const Occurrence &occurrence) {
             if (run.has(lane_id()) && occurrence.row == EB_NO_ROW)
@@ -71,7 +74,9 @@ eb_error apply_max_norm(const eb_lookup &lookup, const Job &job, const ForwardSp
     uint32_t ids = job.batch.index_count, per_warp = occurrences_per_warp(lookup, ids);
     EB_CUDA_TRY(cudaMemsetAsync(space.renormed, 0, 2 * (size_t)ids * sizeof *space.renormed,
                                 static_cast<cudaStream_t>(stream)));
-    EB_CUDA_TRY(launch(check_kernel, checking_grid(lookup, job, WARP), stream, job, space, WARP));
+    Grid checking = occurrence_grid(lookup, ids, WARP);
+    checking.blocks.x = std::max(checking.blocks.x, divide_up(job.bags, 4 * BLOCK));
+    EB_CUDA_TRY(launch(check_kernel, checking, stream, job, space, WARP));
     return launch(rescale_kernel, occurrence_grid(lookup, ids, per_warp), stream, job, space, per_warp);
 }
 
