@@ -47,7 +47,7 @@ static void step_round(const rig *bench) {
     for (int call = 0, prepared = 0; call < ROUND; call++) {
         for (; prepared <= call + ahead && prepared < ROUND; prepared++)
             run_prepare(bench, prepared);
-        run_forward(bench, call);
+        run_training_forward(bench, call);
         run_backward(bench, call);
     }
     bench->device->stop_lap();
@@ -128,7 +128,7 @@ static cache_use replay_for_cache(rig *bench) {
         if (number == warming)
             before = cache_stats(bench);
         run_prepare(bench, call);
-        run_forward(bench, call);
+        run_training_forward(bench, call);
         run_backward(bench, call);
     }
     cache_use use = cache_use_since(bench, &before, (double)(count - warming));

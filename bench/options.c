@@ -29,7 +29,7 @@ static const char usage[] =
     "  --batches FILE     replay recorded batches, in place of those that the bench section describes\n"
     "  --fresh-batches    never use a batch twice, so that caches get no unfair hits\n"
     "  --pipelined        prepare the next batch beside this one's step\n"
-    "  --no-prepare       group the ids in the backward, not on a side stream\n"
+    "  --no-prepare       group the ids in the backward, not beside the forward\n"
     "  --step-only        do not time the forward and the backward apart\n"
     "  --no-check         skip the check, for profiling\n"
     "  --alone            run the whole workload, though a launcher started several tasks\n"

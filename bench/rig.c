@@ -213,13 +213,23 @@ static embank_lookup *lookup_of(const rig *bench, int call) {
 }
 
 void run_prepare(const rig *bench, int call) {
-    if (bench->load->bench.prepare)
+    if (bench->load->bench.prepare && (bench->load->bench.pipelined || bench->load->config.comm))
         require(embank_prepare(lookup_of(bench, call), &bench->batches[call], bench->device->side_stream));
 }
 
+static void forward_batch(const rig *bench, int call, bool groups) {
+    embank_batch batch = bench->batches[call];
+    batch.backward_follows = groups;
+    require(embank_make_room(lookup_of(bench, call), &batch, NULL, bench->device->stream));
+    require(embank_forward(lookup_of(bench, call), &batch, &bench->output, bench->device->stream));
+}
+
 void run_forward(const rig *bench, int call) {
-    require(embank_make_room(lookup_of(bench, call), &bench->batches[call], NULL, bench->device->stream));
-    require(embank_forward(lookup_of(bench, call), &bench->batches[call], &bench->output, bench->device->stream));
+    forward_batch(bench, call, false);
+}
+
+void run_training_forward(const rig *bench, int call) {
+    forward_batch(bench, call, bench->load->bench.prepare);
 }
 
 void run_backward(const rig *bench, int call) {

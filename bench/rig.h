@@ -34,9 +34,11 @@ void close_rig(rig *bench);
 /* Replaces the batches with new ones. */
 void draw_round(rig *bench);
 
-/* The parts of a step on batch `call` of the round. */
+/* The parts of a step on batch `call` of the round. The ids are grouped by the prepare if the step is pipelined or
+ * sharded, and else beside the training forward. After a forward that is neither, the backward groups them. */
 void run_prepare(const rig *bench, int call);
 void run_forward(const rig *bench, int call);
+void run_training_forward(const rig *bench, int call);
 void run_backward(const rig *bench, int call);
 
 #endif

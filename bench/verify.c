@@ -183,7 +183,7 @@ int64_t verify_first_step(const rig *bench) {
     check run = {.bench = bench};
     int64_t features = bench->load->config.feature_count, sampled = lesser(features, SAMPLED_FEATURES);
     run_prepare(bench, 0);
-    run_forward(bench, 0);
+    run_training_forward(bench, 0);
     require(embank_check(bench->engine, NULL));
     for (int64_t i = 0; i < sampled; i++)
         sample_feature(&run, sampled == 1 ? 0 : i * (features - 1) / (sampled - 1));

@@ -46,6 +46,11 @@ typedef struct eb_backend {
     /* Does nothing if the event was never recorded, or in another capture than the stream's. */
     eb_error (*event_wait)(const eb_event *event, void *stream);
     uint64_t (*capture_of)(void *stream);
+    /* NULL where nothing can run side by side. `stream_follow` makes such a stream wait for an event, and so join the
+     * capture that recorded the event, if one did. */
+    eb_error (*stream_create)(void **stream);
+    void (*stream_destroy)(void *stream);
+    eb_error (*stream_follow)(void *stream, const eb_event *event);
 
     /* Fills the weights unless borrowed, and the second moment with `accumulator`. Queued on the device's own stream:
      * a later `copy` waits for it. */
@@ -65,9 +70,11 @@ typedef struct eb_backend {
      * after bad offsets the output is unspecified. Shares no workspace with `group`, which may run beside it. */
     eb_error (*forward)(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *output, void *stream);
     /* Sorts the occurrences of tables that are not frozen by row. Safe on any batch; does not read the weights.
-     * If a forward may run beside it, `forward_gate` is an event that the forward waits for: recording it again holds
-     * the forward back. Else it is NULL. */
-    eb_error (*group)(const eb_lookup *lookup, const eb_batch *batch, eb_event *forward_gate, void *stream);
+     * With `beside_forward` it leaves room on the device for a forward. */
+    eb_error (*group)(const eb_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream);
+    /* Both, on one stream. Only for a device that `groups_in_forward`. */
+    eb_error (*group_and_forward)(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *output,
+                                  void *stream);
 
     /* The rest of a lookup's calls follow its forward, any number of times. Each clamps the incoming gradient to
      * max_gradient, and all but the first multiply by gradient_scale and leave frozen tables alone. */

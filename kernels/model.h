@@ -109,6 +109,7 @@ typedef struct eb_device {
     int threads; /* CPU */
     int processors, shared_bytes, capability;
     int pool_blocks, sort_blocks, sum_blocks; /* GPU: how many blocks of each kernel a multiprocessor holds */
+    bool groups_in_forward;                   /* the back end's `group_and_forward` runs the two side by side */
     bool shares_host_memory;                  /* a GPU with no memory of its own */
     void *own_stream;                         /* for set-up, which must not disturb a capture on the caller's streams */
     char name[256];
@@ -172,6 +173,7 @@ typedef struct eb_batch {
     uint32_t size, index_count;
     const void *indices, *offsets, *weights; /* with size 0, offsets may be NULL */
     eb_dtype index_dtype, offset_dtype, weight_dtype;
+    bool backward_follows; /* so grouping is best done beside the forward; only the engine reads it */
 
     /* Only the policy of keyed tables reads these. */
     const uint32_t *repeats; /* how many occurrences each id stands for; NULL is one each */

@@ -62,6 +62,7 @@ embank_status eb_read_batch(const eb_batch_rules *rules, const embank_batch *giv
                         .index_dtype = (eb_dtype)read.index_dtype,
                         .offset_dtype = (eb_dtype)read.offset_dtype,
                         .weight_dtype = read.weights ? (eb_dtype)read.weight_dtype : EB_F32,
+                        .backward_follows = read.backward_follows,
                         .recomputed = read.recomputed};
     return EMBANK_OK;
 }

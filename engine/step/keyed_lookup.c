@@ -16,11 +16,8 @@ typedef struct keyed_lookup {
     bool has_ordinary;
     eb_agreement agreement;
 
-    /* Rows are known only in the forward, so a prepare cannot sort them. It asks the forward to start the sort, on a
-     * stream of the lookup's own, as soon as they are. */
-    bool prepared;
-    void *sort_stream;
-    eb_event ids_ready, translated, sorted;
+    bool prepared; /* rows are known only in the forward, so a prepare just asks the forward to group them */
+    eb_event ids_ready;
 
     uint64_t moves, capture; /* when the translated batch was last known to be right */
 } keyed_lookup;
@@ -76,22 +73,9 @@ static embank_status translate(keyed_lookup *lookup, const eb_batch *batch, void
     return settle(lookup, EB_KEYS_COMMIT, stream);
 }
 
-static embank_status start_sort(keyed_lookup *lookup, const eb_batch *translated, void *stream) {
-    EB_TRY(eb_record(lookup->device, &lookup->translated, stream));
-    EB_TRY_DEVICE(lookup->device->backend->keys->follow(lookup->sort_stream, &lookup->translated));
-    return lookup->rows->calls->prepare(lookup->rows, translated, lookup->sort_stream);
-}
-
-/* No backward need follow a forward, and the caller cannot wait for a stream that it does not know. So the sort must
- * not outlast the forward: the batch, or its translation, could be overwritten under it. */
-static embank_status join_sort(keyed_lookup *lookup, void *stream) {
-    EB_TRY(eb_record(lookup->device, &lookup->sorted, lookup->sort_stream));
-    return eb_wait(lookup->device, &lookup->sorted, stream);
-}
-
 static embank_status run_forward(eb_any_lookup *any, const eb_batch *batch, const eb_matrix *output, void *stream) {
     keyed_lookup *lookup = (keyed_lookup *)any;
-    const bool sorts = lookup->prepared && lookup->sort_stream;
+    const bool backward_follows = lookup->prepared || batch->backward_follows;
     if (lookup->prepared)
         EB_TRY(eb_wait(lookup->device, &lookup->ids_ready, stream));
     lookup->prepared = any->has_forwarded = false;
@@ -100,11 +84,8 @@ static embank_status run_forward(eb_any_lookup *any, const eb_batch *batch, cons
     eb_batch translated = *batch;
     translated.indices = lookup->job.indices;
     translated.index_dtype = lookup->job.index_dtype;
-    if (sorts)
-        EB_TRY(start_sort(lookup, &translated, stream));
+    translated.backward_follows = backward_follows;
     EB_TRY(lookup->rows->calls->forward(lookup->rows, &translated, output, stream));
-    if (sorts)
-        EB_TRY(join_sort(lookup, stream));
     any->forwarded = *batch;
     any->has_forwarded = true;
     return eb_record(lookup->device, &lookup->keys->used, stream);
@@ -153,9 +134,6 @@ static void destroy(eb_any_lookup *any) {
         lookup->rows->calls->destroy(lookup->rows);
     eb_release(lookup->device, &lookup->block);
     eb_destroy_event(lookup->device, &lookup->ids_ready);
-    eb_destroy_event(lookup->device, &lookup->translated);
-    eb_destroy_event(lookup->device, &lookup->sorted);
-    lookup->device->backend->keys->close_stream(lookup->sort_stream);
     free(lookup);
 }
 
@@ -241,10 +219,7 @@ static embank_status build(keyed_lookup *lookup, eb_local_engine *engine, const 
     lay_out(lookup, guests, (uintptr_t)lookup->block.data);
     eb_local_lookup_host_guests(lookup->rows, lookup->job.guests, lookup->job.guest_pitch,
                                 &lookup->job.space.header->vetoed);
-    EB_TRY_DEVICE(backend->event_create(&lookup->ids_ready));
-    EB_TRY_DEVICE(backend->event_create(&lookup->translated));
-    EB_TRY_DEVICE(backend->event_create(&lookup->sorted));
-    return plan->forward_only ? EMBANK_OK : eb_device_status(backend->keys->open_stream(&lookup->sort_stream));
+    return eb_device_status(backend->event_create(&lookup->ids_ready));
 }
 
 bool eb_reads_keyed_table(const eb_local_engine *engine, const eb_lookup_spec *spec) {

@@ -7,7 +7,7 @@
 /* Whose occurrences the workspace holds sorted. A prepare between a forward and its backward can make it both. */
 typedef struct grouping {
     bool of_prepared, of_forward;
-    bool by_prepare;
+    bool before_backward;        /* made by a prepare or a forward */
     uint64_t freezings, capture; /* when they were made */
 } grouping;
 
@@ -24,10 +24,15 @@ typedef struct local_lookup {
     bool replayable; /* a graph holds a forward, so other ids may have gone through unseen */
     grouping groups;
     eb_event ids_ready, grouped, done;
+    void *grouping_stream; /* only on a GPU that cannot group beside a forward on one stream */
 } local_lookup;
 
 static bool is_exact(const local_lookup *lookup) {
     return lookup->engine->tables.settings->optimizer.exact;
+}
+
+static bool needs_groups(const local_lookup *lookup) {
+    return !lookup->any.plan->forward_only && is_exact(lookup);
 }
 
 /* The forward and the grouping must agree on what a bad id means. `model` is room for the plan's. */
@@ -39,12 +44,16 @@ static eb_lookup plan_for_reading_ids(const local_lookup *lookup, eb_model *mode
     return plan;
 }
 
-static embank_status group(local_lookup *lookup, const eb_batch *batch, eb_event *forward_gate, void *stream) {
+static void begin_groups(local_lookup *lookup, void *stream) {
     lookup->groups = (grouping){.freezings = lookup->engine->tables.freezings,
                                 .capture = lookup->device->backend->capture_of(stream)};
+}
+
+static embank_status group(local_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream) {
+    begin_groups(lookup, stream);
     eb_model model;
     const eb_lookup plan = plan_for_reading_ids(lookup, &model);
-    return EB_DEVICE_STAGE("group by row", lookup->device->backend->group(&plan, batch, forward_gate, stream));
+    return EB_DEVICE_STAGE("group by row", lookup->device->backend->group(&plan, batch, beside_forward, stream));
 }
 
 static embank_status run_prepare(eb_any_lookup *any, const eb_batch *batch, void *stream) {
@@ -55,17 +64,56 @@ static embank_status run_prepare(eb_any_lookup *any, const eb_batch *batch, void
     lookup->prepared = *batch;
     bool follows_forward = lookup->any.has_forwarded && eb_same_ids(batch, &lookup->any.forwarded);
     EB_TRY(eb_cache_prepare(lookup->cache, batch, follows_forward, stream));
-    if (any->plan->forward_only || !is_exact(lookup))
+    if (!needs_groups(lookup))
         return EMBANK_OK;
 
     EB_TRY(eb_wait(lookup->device, &lookup->done, stream));
     EB_TRY(eb_wait(lookup->device, &lookup->grouped, stream));
     EB_TRY(eb_wait(lookup->device, &lookup->engine->tables.frozen_set, stream));
-    EB_TRY(group(lookup, batch, &lookup->ids_ready, stream));
+    EB_TRY(group(lookup, batch, true, stream));
     EB_TRY(eb_record(lookup->device, &lookup->grouped, stream));
-    lookup->groups.by_prepare = lookup->groups.of_prepared = true;
+    lookup->groups.before_backward = lookup->groups.of_prepared = true;
     lookup->groups.of_forward = follows_forward;
     return EMBANK_OK;
+}
+
+typedef eb_error forward_call(const eb_lookup *plan, const eb_batch *batch, const eb_matrix *output, void *stream);
+
+static embank_status look_up(const local_lookup *lookup, forward_call *forward, const eb_batch *batch,
+                             const eb_matrix *output, void *stream) {
+    eb_model model;
+    const eb_lookup plan = plan_for_reading_ids(lookup, &model);
+    return EB_DEVICE_STAGE("look up", forward(&plan, batch, output, stream));
+}
+
+/* The caller cannot wait for a stream that it does not know, so the grouping must not outlast the forward. */
+static embank_status group_and_look_up(local_lookup *lookup, const eb_batch *batch, const eb_matrix *output,
+                                       void *stream) {
+    const eb_backend *backend = lookup->device->backend;
+    EB_TRY(
+        eb_wait(lookup->device, &lookup->grouped, stream)); /* a prepare of another batch writes the same workspace */
+    if (lookup->device->groups_in_forward) {
+        begin_groups(lookup, stream);
+        EB_TRY(look_up(lookup, backend->group_and_forward, batch, output, stream));
+    } else {
+        EB_TRY(eb_record(lookup->device, &lookup->ids_ready, stream));
+        EB_TRY_DEVICE(backend->stream_follow(lookup->grouping_stream, &lookup->ids_ready));
+        EB_TRY(group(lookup, batch, true, lookup->grouping_stream));
+        EB_TRY(eb_record(lookup->device, &lookup->grouped, lookup->grouping_stream));
+        EB_TRY(look_up(lookup, backend->forward, batch, output, stream));
+        EB_TRY(eb_wait(lookup->device, &lookup->grouped, stream));
+    }
+    lookup->groups.before_backward = lookup->groups.of_forward = true;
+    /* A later prepare, on another stream, must wait for this. */
+    return eb_record(lookup->device, &lookup->done, stream);
+}
+
+/* Outside a graph it would be in vain if a replay can put other ids through the lookup before the backward. */
+static bool groups_in_forward(const local_lookup *lookup, const eb_batch *batch, void *stream) {
+    const eb_device *device = lookup->device;
+    return batch->backward_follows && needs_groups(lookup) && !lookup->groups.of_forward &&
+           (device->groups_in_forward || lookup->grouping_stream) &&
+           (!lookup->replayable || device->backend->capture_of(stream) != 0);
 }
 
 static embank_status run_forward(eb_any_lookup *any, const eb_batch *batch, const eb_matrix *output, void *stream) {
@@ -78,9 +126,10 @@ static embank_status run_forward(eb_any_lookup *any, const eb_batch *batch, cons
     /* A prepare serves one batch: by the next forward the same buffers may hold other ids. */
     lookup->groups.of_forward = lookup->groups.of_prepared && eb_same_ids(batch, &lookup->prepared);
     lookup->groups.of_prepared = false;
-    eb_model model;
-    const eb_lookup plan = plan_for_reading_ids(lookup, &model);
-    EB_TRY(EB_DEVICE_STAGE("look up", backend->forward(&plan, batch, output, stream)));
+    if (groups_in_forward(lookup, batch, stream))
+        EB_TRY(group_and_look_up(lookup, batch, output, stream));
+    else
+        EB_TRY(look_up(lookup, backend->forward, batch, output, stream));
     lookup->any.forwarded = *batch;
     lookup->any.has_forwarded = true;
     lookup->replayable |= backend->capture_of(stream) != 0;
@@ -91,8 +140,8 @@ static bool groups_serve(const local_lookup *lookup, void *stream) {
     const grouping *groups = &lookup->groups;
     if (!groups->of_forward || groups->freezings != lookup->engine->tables.freezings)
         return false;
-    /* A graph cannot rest on work done once, before its capture. It can on a prepare that another graph replays. */
-    return (groups->by_prepare && groups->capture != 0) ||
+    /* A graph cannot rest on work done once, before its capture. It can on work that another graph replays. */
+    return (groups->before_backward && groups->capture != 0) ||
            groups->capture == lookup->device->backend->capture_of(stream);
 }
 
@@ -100,7 +149,7 @@ static embank_status ensure_groups(local_lookup *lookup, void *stream) {
     /* Even a prepare of another batch must finish first, since it writes the same workspace. */
     EB_TRY(eb_wait(lookup->device, &lookup->grouped, stream));
     if (!groups_serve(lookup, stream))
-        EB_TRY(group(lookup, &lookup->any.forwarded, NULL, stream));
+        EB_TRY(group(lookup, &lookup->any.forwarded, false, stream));
     lookup->groups.of_forward = !lookup->replayable;
     lookup->groups.of_prepared = false;
     return EMBANK_OK;
@@ -183,6 +232,8 @@ static void destroy(eb_any_lookup *any) {
     eb_destroy_event(lookup->device, &lookup->ids_ready);
     eb_destroy_event(lookup->device, &lookup->grouped);
     eb_destroy_event(lookup->device, &lookup->done);
+    if (lookup->grouping_stream)
+        lookup->device->backend->stream_destroy(lookup->grouping_stream);
     eb_plan_free(lookup->device, &lookup->plan);
     free(lookup);
 }
@@ -192,6 +243,8 @@ static embank_status build(local_lookup *lookup, const eb_lookup_spec *spec) {
     EB_TRY_DEVICE(lookup->device->backend->event_create(&lookup->ids_ready));
     EB_TRY_DEVICE(lookup->device->backend->event_create(&lookup->grouped));
     EB_TRY_DEVICE(lookup->device->backend->event_create(&lookup->done));
+    if (needs_groups(lookup) && lookup->device->backend->stream_create && !lookup->device->groups_in_forward)
+        EB_TRY_DEVICE(lookup->device->backend->stream_create(&lookup->grouping_stream));
     return eb_cache_join(lookup->engine->cache, lookup->any.plan, &lookup->cache);
 }
 

@@ -337,6 +337,7 @@ typedef struct embank_batch {
     embank_dtype weight_dtype;
     int32_t padding;
     bool recomputed; /* an earlier forward has counted this batch, so keyed tables train on it and count nothing */
+    bool backward_follows; /* a hint: a forward that had no prepare then groups the ids beside its own work */
 } embank_batch;
 #define EMBANK_BATCH_INIT                                                                                              \
     EMBANK_INIT_WITH(embank_batch, EMBANK_SET(index_dtype, EMBANK_I64), EMBANK_SET(offset_dtype, EMBANK_I64))

@@ -71,8 +71,7 @@ void eb_post_fault(const eb_model *model, eb_fault fault) {
 }
 
 /* Nothing can run beside it here, so the backward groups for itself, from the ids that the forward has checked. */
-static eb_error group(const eb_lookup *lookup, const eb_batch *batch, eb_event *forward_gate, void *stream) {
-    (void)forward_gate;
+static eb_error group(const eb_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream) {
     return NULL;
 }
 

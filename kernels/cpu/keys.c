@@ -168,23 +168,9 @@ static void release(const eb_device *device, eb_region *region) {
     *region = (eb_region){0};
 }
 
-static eb_error open_stream(void **stream) {
-    *stream = NULL;
-    return NULL;
-}
-
-static void close_stream(void *stream) {}
-
 static eb_error await(const eb_event *event) {
     return NULL;
 }
 
-const eb_key_kernels eb_cpu_key_kernels = {.grow = grow,
-                                           .release = release,
-                                           .edit = edit,
-                                           .open_stream = open_stream,
-                                           .close_stream = close_stream,
-                                           .await = await,
-                                           .find = find,
-                                           .settle = settle,
-                                           .review = review};
+const eb_key_kernels eb_cpu_key_kernels = {
+    .grow = grow, .release = release, .edit = edit, .await = await, .find = find, .settle = settle, .review = review};

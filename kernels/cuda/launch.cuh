@@ -98,7 +98,7 @@ struct Sibling {
 
     __device__ void end() const {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-        if (!is_first && blockIdx.x == 0)
+        if (!is_first && blockIdx.x == 0 && blockIdx.y == 0)
             asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
     }

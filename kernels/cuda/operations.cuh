@@ -18,6 +18,7 @@ EB_OPERATION(offsets_from_lengths);
 EB_OPERATION(offsets_from_starts);
 EB_OPERATION(forward);
 EB_OPERATION(group);
+EB_OPERATION(group_and_forward);
 EB_OPERATION(weight_gradient);
 EB_OPERATION(update_approximately);
 EB_OPERATION(stage_gradient);

@@ -54,6 +54,7 @@ eb_error describe(eb_device *device) {
     device->shares_host_memory = properties.integrated;
     device->shared_bytes = (int)properties.sharedMemPerBlockOptin;
     device->capability = probe.ptxVersion; // of the code that will run, which may be older than the card
+    device->groups_in_forward = device->capability >= 90;
     snprintf(device->name, sizeof device->name, "%s", properties.name);
     for (auto find_blocks : {find_pool_blocks, find_sort_blocks, find_sum_blocks})
         EB_CUDA_TRY(find_blocks(*device));
@@ -170,6 +171,19 @@ eb_error event_wait(const eb_event *event, void *stream) {
     return as_error(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), static_cast<cudaEvent_t>(event->handle), 0));
 }
 
+eb_error stream_create(void **stream) {
+    OutsideCapture outside;
+    return as_error(cudaStreamCreateWithFlags(reinterpret_cast<cudaStream_t *>(stream), cudaStreamNonBlocking));
+}
+
+void stream_destroy(void *stream) {
+    cudaStreamDestroy(static_cast<cudaStream_t>(stream));
+}
+
+eb_error stream_follow(void *stream, const eb_event *event) {
+    return as_error(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), static_cast<cudaEvent_t>(event->handle), 0));
+}
+
 eb_backend make_backend() {
     eb_backend backend = {};
     backend.open = open;
@@ -187,12 +201,16 @@ eb_backend make_backend() {
     backend.event_record = event_record;
     backend.event_wait = event_wait;
     backend.capture_of = capture_of;
+    backend.stream_create = stream_create;
+    backend.stream_destroy = stream_destroy;
+    backend.stream_follow = stream_follow;
     backend.initialize = initialize;
     backend.lookup_bytes = lookup_bytes;
     backend.offsets_from_lengths = offsets_from_lengths;
     backend.offsets_from_starts = offsets_from_starts;
     backend.forward = forward;
     backend.group = group;
+    backend.group_and_forward = group_and_forward;
     backend.weight_gradient = weight_gradient;
     backend.update_approximately = update_approximately;
     backend.stage_gradient = stage_gradient;

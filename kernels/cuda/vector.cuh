@@ -26,6 +26,13 @@ struct alignas(sizeof(Real) * N < 16 ? sizeof(Real) * N : 16) Vector {
 template <class Real>
 using Quad = Vector<Real, 4>;
 
+template <class Real>
+__device__ __forceinline__ void add_to(Quad<Real> &sum, const Quad<Real> &term) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        sum.at[i] += term.at[i];
+}
+
 /* Times a row of zeros it leaves any sum as it is, where 0 would turn -0 into 0. */
 constexpr float ABSENT_FACTOR = -0.0F;
 

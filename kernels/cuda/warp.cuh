@@ -33,6 +33,16 @@ __device__ __forceinline__ T team_sum(T value, unsigned lanes) {
     return value;
 }
 
+__device__ __forceinline__ uint32_t sum_of_lanes_below(uint32_t value) {
+    uint32_t sum = value;
+#pragma unroll
+    for (unsigned distance = 1; distance < WARP; distance *= 2) {
+        uint32_t earlier = __shfl_up_sync(ALL_LANES, sum, distance);
+        sum += lane_id() >= distance ? earlier : 0;
+    }
+    return sum - value;
+}
+
 /* The last index in [low, high) that `holds`, taking for granted that `low` does. In range whatever `holds` says. */
 template <class Holds>
 __device__ __forceinline__ uint32_t find_last(uint32_t low, uint32_t high, Holds holds) {

@@ -36,20 +36,19 @@ void take_forward(Carver &carver, const eb_lookup &lookup, ForwardSpace &space) 
 
 void take_group(Carver &carver, const eb_lookup &lookup, GroupSpace &space) {
     size_t bounds = (size_t)lookup.segment_count + 1;
-    SortTiling sorting(lookup.model->device);
-    carver.take(space.next_job, 1);
+    carver.take(space.progress, 1);
+    carver.take(space.sort_segments, lookup.segment_count);
     carver.take(space.member_starts, (size_t)lookup.feature_count + 1);
     carver.take(space.starts, bounds);
-    carver.take(space.sort_tiles, bounds);
     carver.take(space.class_tiles, TABLE_CLASSES * bounds);
     carver.take(space.sum_tile_count, 1);
     carver.take(space.summed, lookup.segment_count);
     for (Sorted *&buffer : space.sorted)
         carver.take(buffer, lookup.max_indices + BLOCK + 1); // the sums read a little past each end
     carver.take(space.bag_of, lookup.max_indices);
-    carver.take(space.finished_tiles, bounds * (SORT_MAX_PASSES + 1));
-    carver.take(space.histograms, (size_t)(lookup.max_indices / sorting.lone_items) * SORT_MAX_PASSES * SORT_BINS);
-    carver.take(space.lookback, (size_t)sorting.most_tiles(lookup.max_indices) * SORT_MAX_PASSES * SORT_BINS / 2);
+    carver.take(space.finished_jobs, lookup.segment_count);
+    size_t chunks = SortTiling::most_chunks_in(lookup.model->device, lookup.max_indices, lookup.segment_count);
+    carver.take(space.chunk_counts, chunks * SORT_BINS);
 }
 
 void take_sum(Carver &carver, const eb_lookup &lookup, SumSpace &space) {

@@ -94,20 +94,45 @@ struct alignas(8) Sorted {
     uint32_t source; // a bag or, if by_position, a position
 };
 
+/* What the sort's jobs must know of a segment. */
+struct alignas(16) SortSegment {
+    uint32_t start, count;            // of its occurrences
+    uint32_t first_lone, first_chunk; // how many of each lie in the segments before it
+    uint32_t chunks;                  // 0 if it is lone: one block sorts it
+    uint32_t first_member, member_count;
+    uint32_t feature, first_position, padding; // of its first member
+    uint32_t rows;
+    uint8_t passes, digit_bits;
+    bool by_position;
+};
+
+/* All zero if the features' bounds are bad. */
+struct SortTotals {
+    uint32_t ids, lone_segments, chunks;
+};
+
+/* All zero between sorts. */
+struct SortProgress {
+    uint32_t is_planned;
+    SortTotals totals;
+    alignas(32) uint32_t next_job; // apart from the word that the blocks watch
+    uint32_t done_blocks;
+};
+
 /* Each segment's occurrences, sorted by row and then by position; padding comes last, as EB_NO_ROW. */
 struct GroupSpace {
-    uint32_t *next_job;
-    uint32_t *member_starts;  // features + 1: where each member's occurrences start before sorting
-    uint32_t *starts;         // segments + 1
-    uint32_t *sort_tiles;     // segments + 1: the first tile of each segment that needs several
-    uint32_t *class_tiles;    // per class, segments + 1: the tiles of sums that the class has before each segment
+    SortProgress *progress;
+    SortSegment *sort_segments;
+    uint32_t
+        *member_starts;    // features + 1, if some share a table: where each member's occurrences start before sorting
+    uint32_t *starts;      // segments + 1
+    uint32_t *class_tiles; // per class, segments + 1: the tiles of sums that the class has before each segment
     uint32_t *sum_tile_count; // of all classes
     SummedSegment *summed;
-    Sorted *sorted[2];        // [0] holds the result
-    uint32_t *bag_of;         // per position
-    uint32_t *finished_tiles; // per segment and stage
-    uint32_t *histograms;
-    unsigned long long *lookback;
+    Sorted *sorted[2];       // [0] holds the result
+    uint32_t *bag_of;        // per position
+    uint32_t *finished_jobs; // per segment; zero between sorts
+    uint32_t *chunk_counts;  // per chunk and bin
 };
 
 struct SumSpace {
@@ -140,6 +165,7 @@ struct Job {
     uint32_t feature_count, segment_count, bags, width;
     uint32_t zero = 0; // for after_loads
     bool pooled, has_max, skip_bad_indices;
+    Sibling sibling;
 
     Job(const eb_lookup &lookup, const eb_batch &given)
         : batch(given), tables(lookup.model->tables), features(lookup.features), segments(lookup.segments),

@@ -191,11 +191,6 @@ typedef struct eb_key_kernels {
     /* Queued on the device's own stream: a later `copy` waits for it. */
     eb_error (*edit)(const eb_model *model, const eb_key_edit *edit);
 
-    /* A stream of a lookup's own, or NULL where nothing can run side by side. `follow` makes it wait for an event, and
-     * so join the capture that recorded the event, if one did. */
-    eb_error (*open_stream)(void **stream);
-    void (*close_stream)(void *stream);
-    eb_error (*follow)(void *stream, const eb_event *event);
     /* Makes the host wait for an event that no capture recorded. */
     eb_error (*await)(const eb_event *event);
 

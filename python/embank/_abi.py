@@ -66,6 +66,7 @@ Batch = struct(
     weight_dtype=c_int,
     padding=c_int,
     recomputed=c_bool,
+    backward_follows=c_bool,
 )
 Gradients = struct("Gradients", output=c_void_p, stride=c_int64, dtype=c_int, weights=c_void_p)
 TableGradient = struct(

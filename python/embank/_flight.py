@@ -102,7 +102,7 @@ class Flight:
     def forward(self, pooled: bool, width: int, dtype: torch.dtype, counts: bool = False) -> Tensor:
         """With `counts`, keyed tables count the batch's ids, and may admit them."""
         engine, batch = self.engine, self._batch()
-        batch.recomputed = not counts
+        batch.recomputed, batch.backward_follows = not counts, True  # a lookup that does not train ignores the hint
         output = self.indices.new_empty((self.batch_size if pooled else self.index_count, width), dtype=dtype)
         matrix = _abi.Matrix.of(output.data_ptr(), 0, CODES[dtype])
         with engine.lock:

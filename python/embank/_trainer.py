@@ -24,10 +24,6 @@ from ._signals import signals_deferred
 from ._tables import Tables
 from .errors import EmbankError
 
-# Grouping the ids on a second stream saves at most the time of the forward beside it, and costs the host 30 µs. A
-# forward takes about that long to read this many elements.
-_MIN_ELEMENTS_FOR_SIDE_STREAM = 1 << 23
-
 trainers: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictionary()
 
 Arrivals = list[tuple[Flight, Tensor]]  # lookups, with their gradients
@@ -81,7 +77,6 @@ class Trainer:
         self.admissions = Admissions(tables)
         tables.wants_gradients = functools.partial(getattr, self.anchor, "requires_grad")
         self._side_stream = torch.cuda.Stream(tables.device) if tables.on_gpu else None
-        self._groups_aside = tables.on_gpu and tables.exact and not tables.sharded
         # The tables that gradients have reached since the last step(), and some that a fused bank has updated twice.
         self._updated: frozenset[int] = frozenset()
         self._updated_again: frozenset[int] = frozenset()
@@ -125,10 +120,6 @@ class Trainer:
                 output = flight.forward(pooled, width, tables.output_dtype, counts)
             else:
                 flight = Flight(tables, Purpose(features, training, stream, raw_rows), *batch[1:])
-                mean_dim = width / len(features) if pooled else width
-                is_large = flight.index_count * mean_dim >= _MIN_ELEMENTS_FOR_SIDE_STREAM
-                if is_large and training and self._groups_aside and not capturing():
-                    flight.prepare(self._side_stream)
                 arguments = pooled, width, tables.output_dtype, counts
                 output = (
                     exchange_ids(tables, flight.forward, *arguments) if tables.sharded else flight.forward(*arguments)

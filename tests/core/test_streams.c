@@ -64,6 +64,7 @@ static void assert_replays(embank_optimizer_kind kind, bool forked, bool deferre
     start(&replayed, EMBANK_DEVICE_CUDA, kind);
     void *side_stream = forked ? stream_create(EMBANK_DEVICE_CUDA) : NULL;
     ASSERT_OK(embank_set_frozen(replayed.engine, 1, true, replayed.stream)); /* the graph must not remember this */
+    replayed.batch.backward_follows = !forked;
     graph_begin(replayed.stream);
     queue_step(&replayed, side_stream, deferred);
     void *graph = graph_end(replayed.stream);

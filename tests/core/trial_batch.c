@@ -141,9 +141,10 @@ void trial_run_batch(trial *t, const host_batch *batch) {
     embank_report report = reference_validate(&reference);
     bool good = report.fault == EMBANK_FAULT_NONE, renorms = good && s->selections[batch->lookup].has_max_norm;
     bool prepared = random_chance(&s->incidental, 0.4) && !t->captures;
-    snprintf(t->where, sizeof t->where, "batch %td%s, output %s of stride %ld, gradient %s of stride %ld",
-             batch - s->batches, prepared ? ", prepared" : "", dtype_name(in.output.dtype), in.output.stride,
-             dtype_name(in.gradient.dtype), in.gradient.stride);
+    in.batch.backward_follows = random_chance(&s->incidental, 0.5);
+    snprintf(t->where, sizeof t->where, "batch %td%s%s, output %s of stride %ld, gradient %s of stride %ld",
+             batch - s->batches, prepared ? ", prepared" : "", in.batch.backward_follows ? ", backward follows" : "",
+             dtype_name(in.output.dtype), in.output.stride, dtype_name(in.gradient.dtype), in.gradient.stride);
 
     /* Unless the reference needs the rescaled rows, nothing waits between the forward and the ending. */
     bool trains = good && batch->ending != END_NOTHING;

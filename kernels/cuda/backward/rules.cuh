@@ -73,11 +73,4 @@ __device__ __forceinline__ double multiply(double a, double b) {
     return __dmul_rn(a, b);
 }
 
-template <class Real>
-__device__ __forceinline__ void add_to(Quad<Real> &sum, const Quad<Real> &term) {
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        sum.at[i] += term.at[i];
-}
-
 } // namespace eb

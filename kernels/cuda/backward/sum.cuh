@@ -25,7 +25,7 @@ struct ClassLaunch {
         const eb_device &device = lookup.model->device;
         uint32_t wave = device.processors * std::min(blocks_per_sm, (uint32_t)device.sum_blocks);
         EB_CUDA_TRY(launch(kernel, early_grid(device, std::clamp(blocks, 1U, wave)), stream, sum, arguments...));
-        sum.sibling.is_first = false;
+        sum.job.sibling.is_first = false;
         return nullptr;
     }
 
@@ -38,7 +38,7 @@ struct ClassLaunch {
         uint32_t tiles = most_sum_tiles(lookup, sum.job.batch.index_count);
         return launch_wave(sum_seams_kernel<Ending, Streamed>, divide_up(tiles, BLOCK / WARP / warps),
                            SEAM_BLOCKS_PER_SM<Ending, Streamed>, ending,
-                           SeamLaunch{{warps}, tiles, sum.sibling.is_first});
+                           SeamLaunch{{warps}, tiles, sum.job.sibling.is_first});
     }
 };
 

@@ -22,7 +22,6 @@ struct SumJob {
     GroupSpace group;
     SumSpace space;
     TableClass table_class;
-    Sibling sibling;
     uint32_t unit_bytes; // of a PlainSource; as a constant it would compile to shifts and carries
     bool aligned;        // all of the class's quads of the gradient
 
@@ -71,6 +70,8 @@ struct Entry {
 
     static __device__ Entry of(const Neighbourhood &read, const SumTile &tile, uint32_t item) {
         bool real = item < tile.count && read.row != EB_NO_ROW;
+        if (item < tile.count && read.row < read.row_before && item != tile.start - tile.first)
+            __trap(); // see rank_items in grouping/sort_tile.cuh
         return {real ? read.row : EB_NO_ROW, read.source,
                 real && read.row == read.row_before && item != tile.start - tile.first,
                 real && read.row == read.row_after && item != tile.end - tile.first - 1};

@@ -115,7 +115,7 @@ template <class Ending, bool Streamed>
 __global__ void __launch_bounds__(BLOCK, SEAM_BLOCKS_PER_SM<Ending, Streamed>)
     sum_seams_kernel(const __grid_constant__ SumJob sum, const __grid_constant__ Ending ending, SeamLaunch call) {
     ending.begin_block();
-    sum.sibling.begin();
+    sum.job.sibling.begin();
     uint32_t faulted = *sum.job.faulted, planned = *sum.group.sum_tile_count, tiles = faulted ? 0 : planned;
     uint32_t crews = call.crew.count();
     for (uint32_t first = call.crew.number(); first < call.most_tiles; first += WARP * crews) {
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(BLOCK, SEAM_BLOCKS_PER_SM<Ending, Streamed>)
     if (call.closes)
         close_backward(sum, ending);
     ending.end_block();
-    sum.sibling.end();
+    sum.job.sibling.end();
 }
 
 } // namespace eb

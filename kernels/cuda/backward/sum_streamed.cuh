@@ -78,7 +78,7 @@ template <class Ending>
 __global__ void __launch_bounds__(BLOCK, STREAMED_BLOCKS_PER_SM)
     sum_streamed_kernel(const __grid_constant__ SumJob sum, const __grid_constant__ Ending ending) {
     ending.begin_block();
-    sum.sibling.begin();
+    sum.job.sibling.begin();
     for (uint32_t number = warp_in_grid();; number += gridDim.x * (BLOCK / WARP)) {
         SumTile tile = find_tile(sum, number);
         if (tile.count == 0)
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(BLOCK, STREAMED_BLOCKS_PER_SM)
             sum.space.seams[tile.index] = seam;
     }
     ending.end_block();
-    sum.sibling.end();
+    sum.job.sibling.end();
 }
 
 } // namespace eb

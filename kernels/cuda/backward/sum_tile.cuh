@@ -352,7 +352,7 @@ __global__ void __launch_bounds__(BLOCK, TILE_BLOCKS_PER_SM<Ending, G>)
     __shared__ TileMemory<Ending, G> storage;
     auto &memory = in_register(storage, sum.job.zero);
     ending.begin_block();
-    sum.sibling.begin();
+    sum.job.sibling.begin();
     if (uniform(threadIdx.x / WARP) == 0) {
         SumTile tile = find_tile(sum, blockIdx.x);
         if (threadIdx.x == 0)
@@ -384,7 +384,7 @@ __global__ void __launch_bounds__(BLOCK, TILE_BLOCKS_PER_SM<Ending, G>)
         TileSum<Ending, G, 2, 1>{sum, memory, Team::of(memory.now.lanes, memory.now.tile.dim)}.join();
     }
     ending.end_block();
-    sum.sibling.end();
+    sum.job.sibling.end();
 }
 
 } // namespace eb

@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(FORWARD_WARPS *WARP, FORWARD_BLOCKS_PER_SM)
     }
     uint32_t warp = uniform(warp_in_grid());
     begin_block();
-    await_previous_kernel();
+    job.sibling.begin();
     OffsetCheck offsets(forward);
     Tile tile = find_tile(forward, warp);
     bool has_fault = offsets.finds_fault(forward);
@@ -192,6 +192,7 @@ __global__ void __launch_bounds__(FORWARD_WARPS *WARP, FORWARD_BLOCKS_PER_SM)
         cursor = stage.cursor;
     }
     leave_block(forward, own_lane() == 0 && stage.has_fault);
+    job.sibling.end();
 }
 
 /* A tile of a slow feature may take several times as long as the others, and would hold the kernel up if it came last.

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(FORWARD_WARPS *WARP, FORWARD_BLOCKS_PER_SM)
     Stage &stage = warp_stage(forward);
     uint32_t warp = uniform(warp_in_grid());
     begin_block();
-    await_previous_kernel();
+    job.sibling.begin();
     OffsetCheck offsets(forward);
     uint32_t begin = job.bags ? forward.offset(0) : 0, end = job.bags ? forward.offset(job.bags) : 0;
     Tile tile = find_tile(forward, warp);
@@ -53,6 +53,7 @@ __global__ void __launch_bounds__(FORWARD_WARPS *WARP, FORWARD_BLOCKS_PER_SM)
         __syncwarp();
     }
     leave_block(forward, has_fault);
+    job.sibling.end();
 }
 
 } // namespace

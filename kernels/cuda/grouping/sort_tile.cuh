@@ -1,161 +1,175 @@
-/* One stable counting pass over a tile in shared memory. A warp owns consecutive items, a lane every 32nd of them,
- * and thread t the bins 2t and 2t + 1. Nothing depends on timing. */
+/* One stable counting pass over a tile of occurrences, by a whole block. A warp owns 512 consecutive items, a lane
+ * every 32nd of them, and a thread four neighbouring bins. A small tile leaves the later warps without items, so every
+ * warp that has any runs the same straight code: a jump to code that has not run lately costs as much as a load.
+ *
+ * The warps take turns at one table of counts. Each item adds one to its digit's bin, and the count that it found
+ * there is its rank in the bin. So the ranks follow the order of the items, whatever the timing. */
 #pragma once
 
 #include "kernels/cuda/grouping/sort_tiling.cuh"
 #include "kernels/cuda/warp.cuh"
-
-#include <cub/block/block_scan.cuh>
+#include "kernels/cuda/workspace.cuh"
 
 namespace eb {
 
-constexpr uint32_t SORT_WARPS = SORT_THREADS / WARP;
-constexpr uint32_t SORT_KEY_WORDS = SORT_WARPS * SORT_BINS / 2;
-constexpr uint32_t PAST_THE_END = UINT32_MAX; // fills a tile up, and stays last under every digit
-static_assert(SORT_BINS == 2 * SORT_THREADS && SORT_KEY_WORDS >= SORT_THREADS * SORT_MAX_ITEMS);
+using Items = uint32_t[SORT_ITEMS];
+using BinQuad = Quad<uint32_t>;
+static_assert(SORT_BINS == 4 * SORT_THREADS);
 
-using Items = uint32_t[SORT_MAX_ITEMS];
-using BinScan = cub::BlockScan<uint32_t, SORT_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
+struct Bins {
+    BinQuad quads[SORT_THREADS];
+
+    __device__ uint32_t &operator[](uint32_t bin) {
+        return quads[0].at[bin];
+    }
+    __device__ BinQuad &own() {
+        return quads[threadIdx.x];
+    }
+};
 
 struct SortMemory {
-    uint32_t keys[SORT_KEY_WORDS]; // also each warp's 16-bit bin counts, while the keys are in registers
-    uint32_t bin_shifts[SORT_BINS];
-    BinScan::TempStorage scan;
-    uint32_t values[SORT_THREADS * SORT_MAX_ITEMS]; // last: a smaller tile allocates less of it
+    Bins in_tile;                            // each bin's count, and then its start; zero between passes
+    Bins next;                               // where in the segment each bin's next item goes
+    Bins shifts;                             // how far each bin's items move, from the tile to the segment
+    uint32_t of_warps[SORT_THREADS / WARP];  // for starts_of
+    Sorted items[SORT_THREADS * SORT_ITEMS]; // last: a smaller tile allocates less of it
 };
 
 struct Digit {
     uint32_t shift, bits;
 
-    __device__ uint32_t of(uint32_t key) const {
-        return key >> shift & ((1U << bits) - 1);
+    __device__ uint32_t of(uint32_t row) const {
+        return row >> shift & ((1U << bits) - 1);
     }
-    __device__ bool has_my_bins() const {
-        return 2 * threadIdx.x < 1U << bits;
+    __device__ uint32_t bin_quads() const {
+        return divide_up(1U << bits, 4);
     }
 };
 
+/* A tile in the block's registers. A warp's items past the count have the row EB_NO_ROW, which is last under every
+ * digit. */
 struct SortTile {
-    uint32_t count, per_thread;
+    uint32_t count;
+    Items rows, sources;
 
-    __device__ explicit SortTile(uint32_t items) : count(items), per_thread(divide_up(items, SORT_THREADS)) {}
-
-    /* Calls body(i, at) for this thread's item i, which is the tile's item `at`. The last may be past the count. */
-    template <class Body>
-    __device__ __forceinline__ void each(Body body) const {
-        uint32_t first = threadIdx.x / WARP * per_thread * WARP + lane_id();
-#pragma unroll
-        for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++) {
-            if (i >= per_thread)
-                break;
-            body(i, first + i * WARP);
-        }
+    static __device__ uint32_t warp_start() {
+        return uniform(threadIdx.x / WARP) * SORT_WARP_ITEMS;
+    }
+    /* Where this thread's item i stands in the tile. */
+    static __device__ uint32_t item(uint32_t i) {
+        return threadIdx.x / WARP * SORT_WARP_ITEMS + i * WARP + lane_id();
+    }
+    /* A bit for each of this thread's items that stands before `end`. */
+    static __device__ uint32_t items_before(uint32_t end) {
+        return (1U << min(divide_up(end - min(end, item(0)), WARP), SORT_ITEMS)) - 1;
+    }
+    __device__ bool has_warp() const {
+        return warp_start() < count;
     }
 };
 
-/* The lanes whose `value` differs from this one's in one bit. The integer unit bounds the sort, so the vote is inverted
- * by the multiplier, which is idle: x * -1 + -1 is ~x. The compiler must not know `minus_one`. */
-__device__ __forceinline__ uint32_t lanes_that_differ(uint32_t value, uint32_t bit, uint32_t minus_one) {
-    uint32_t others = 0;
+template <class Body>
+__device__ __forceinline__ void each_item(Body body) {
+#pragma unroll
+    for (uint32_t i = 0; i < SORT_ITEMS; i++)
+        body(i);
+}
+
+/* A barrier for just so many threads. Barrier 0 is the whole block's. */
+__device__ __forceinline__ void meet_at([[maybe_unused]] uint32_t barrier, [[maybe_unused]] uint32_t threads) {
 #ifdef __CUDA_ARCH__
-    asm volatile("{ .reg .pred set; .reg .b32 masked; and.b32 masked, %1, %2; setp.ne.u32 set, masked, 0;"
-                 "vote.sync.ballot.b32 %0, set, 0xffffffff; @set mad.lo.u32 %0, %0, %3, %3; }"
-                 : "=&r"(others)
-                 : "r"(value), "r"(1U << bit), "r"(minus_one));
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 #endif
-    return others;
 }
 
-/* A vote per bit is faster than __match_any_sync, which takes a turn per distinct value. The bits are spread over two
- * bytes, since ptxas unpacks a byte's bits into predicates all at once, and fails if it runs out of them. */
-template <uint32_t Bits>
-__device__ __forceinline__ uint32_t lanes_with_same(uint32_t digit) {
-    uint32_t differing = 0, value = digit + (digit >> 5) * (256 - 32), minus_one = -blockDim.y;
-    auto differ = [&](uint32_t i) { return i < Bits ? lanes_that_differ(value, i < 5 ? i : i + 3, minus_one) : 0; };
-#pragma unroll
-    for (uint32_t i = 0; i < Bits; i += 2) {
-        [[maybe_unused]] uint32_t first = differ(i), second = differ(i + 1);
-#ifdef __CUDA_ARCH__
-        asm("lop3.b32 %0, %0, %1, %2, 0xfe;" : "+r"(differing) : "r"(first), "r"(second)); // the OR of all three
-#endif
-    }
-    return ~differing;
+/* Runs `body` in each warp that has items, one warp after another. */
+template <class Body>
+__device__ __forceinline__ void in_turn(uint32_t count, Body body) {
+    uint32_t warp = SortTile::warp_start() / SORT_WARP_ITEMS;
+    if (warp > 0)
+        meet_at(warp, 2 * WARP);
+    body();
+    if ((warp + 1) * SORT_WARP_ITEMS < count)
+        meet_at(warp + 1, 2 * WARP);
 }
 
-/* Finds each item's rank among the warp's items of its bin. */
-template <uint32_t Bits>
-__device__ __forceinline__ void rank_in_warp(const SortTile &tile, uint16_t *counts, Digit digit, const Items &keys,
-                                             Items &ranks) {
-#pragma unroll
-    for (uint32_t i = 0; i < SORT_MAX_ITEMS; i++) {
-        if (i >= tile.per_thread) // with a break, the compiler would clear the remaining ranks again after each item
-            continue;
-        uint32_t bin = digit.of(keys[i]), peers = lanes_with_same<Bits>(bin);
-        ranks[i] = counts[bin] + __popc(peers & lanes_below());
-        __syncwarp();
-        if (peers >> lane_id() == 1)
-            counts[bin] = (uint16_t)(ranks[i] + 1);
-        __syncwarp();
-    }
-}
-
-/* This thread's two bins, as the low and high halves. */
-struct BinPair {
-    uint32_t counts, starts;
-};
-
-/* Orders the tile by `digit`: the keys go from registers to shared memory, where the values already are.
- * on_counts(counts) runs as soon as they are known. Begins and ends with a barrier. */
-template <class OnCounts>
-__device__ __forceinline__ BinPair sort_by_digit(SortMemory &memory, const SortTile &tile, Digit digit, Items &keys,
-                                                 OnCounts on_counts) {
-    uint32_t words = 1U << digit.bits >> 1;
-    uint32_t *warp_words = memory.keys + threadIdx.x / WARP * words;
-    uint16_t *counts = reinterpret_cast<uint16_t *>(warp_words);
-    __syncthreads();
-    for (uint32_t word = lane_id(); word < words; word += WARP)
-        warp_words[word] = 0;
-    __syncwarp();
-    Items ranks = {};
-    if (digit.bits <= 7)
-        rank_in_warp<7>(tile, counts, digit, keys, ranks);
-    else if (digit.bits <= 8)
-        rank_in_warp<8>(tile, counts, digit, keys, ranks);
-    else
-        rank_in_warp<SORT_DIGIT_BITS>(tile, counts, digit, keys, ranks);
-    __syncthreads();
-
-    BinPair bins = {0, 0};
-    if (digit.has_my_bins()) {
-#pragma unroll
-        for (uint32_t warp = 0; warp < SORT_WARPS; warp++)
-            bins.counts += memory.keys[warp * words + threadIdx.x];
-        if (threadIdx.x == words - 1)
-            bins.counts -= (tile.per_thread * SORT_THREADS - tile.count) << 16;
-        on_counts(bins.counts);
-    }
-    BinScan(memory.scan).ExclusiveSum((bins.counts & 0xffffU) + (bins.counts >> 16), bins.starts);
-    bins.starts += (bins.starts + (bins.counts & 0xffffU)) << 16;
-    if (digit.has_my_bins()) {
-        uint32_t running = bins.starts;
-#pragma unroll
-        for (uint32_t warp = 0; warp < SORT_WARPS; warp++) {
-            uint32_t in_warp = memory.keys[warp * words + threadIdx.x];
-            memory.keys[warp * words + threadIdx.x] = running;
-            running += in_warp;
-        }
-    }
-    __syncthreads();
-    tile.each([&](uint32_t i, uint32_t) { ranks[i] += counts[digit.of(keys[i])]; });
-    __syncthreads();
-    tile.each([&](uint32_t i, uint32_t at) {
-        memory.keys[ranks[i]] = keys[i];
-        keys[i] = memory.values[at];
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+/* These cards serve the lanes that add to one word of shared memory in the order of the lanes. That makes ranking
+ * several times cheaper than the votes below. CUDA does not promise that order, so the sums check the sort's result. */
+__device__ __forceinline__ void rank_items(Bins &counts, const SortTile &tile, Digit digit, Items &ranks) {
+    each_item([&](uint32_t i) {
+        ranks[i] = (uint32_t)__cvta_generic_to_shared(&counts[digit.of(tile.rows[i])]);
+        asm volatile("" : "+r"(ranks[i])); // worked out before the turn, which the other warps wait for
     });
+    in_turn(tile.count, [&] {
+        each_item([&](uint32_t i) {
+            asm volatile("atom.shared.add.u32 %0, [%0], %1;" : "+r"(ranks[i]) : "r"(blockDim.y) : "memory");
+        });
+    });
+}
+#else
+/* A vote for each bit is faster than __match_any_sync, which takes a turn for each distinct value. */
+__device__ __forceinline__ uint32_t lanes_with_same(uint32_t digit) {
+    uint32_t same = ALL_LANES;
+#pragma unroll
+    for (uint32_t bit = 0; bit < SORT_DIGIT_BITS; bit++) {
+        bool is_set = digit >> bit & 1;
+        uint32_t set = __ballot_sync(ALL_LANES, is_set);
+        same &= is_set ? set : ~set;
+    }
+    return same;
+}
+
+/* The lowest of the lanes that share a digit adds for them all. Until then a rank's word holds, from its lowest byte
+ * up, how many they are, the lowest one's lane, and how many come before this lane. */
+__device__ __forceinline__ void rank_items(Bins &counts, const SortTile &tile, Digit digit, Items &ranks) {
+    each_item([&](uint32_t i) {
+        uint32_t same = lanes_with_same(digit.of(tile.rows[i]));
+        ranks[i] = __popc(same) | (__ffs(same) - 1) << 8 | __popc(same & lanes_below()) << 16;
+    });
+    in_turn(tile.count, [&] {
+        each_item([&](uint32_t i) {
+            if (ranks[i] >> 16 == 0)
+                ranks[i] |= atomicAdd(&counts[digit.of(tile.rows[i])], ranks[i] & 0xffU) << 16;
+            __syncwarp();
+        });
+    });
+    each_item([&](uint32_t i) {
+        uint32_t lowest = ranks[i] >> 8 & 0xffU, before = __shfl_sync(ALL_LANES, ranks[i] >> 16, lowest);
+        ranks[i] = before + (lowest == lane_id() ? 0 : ranks[i] >> 16);
+    });
+}
+#endif
+
+/* The whole block: where each of this thread's bins starts, given their counts. */
+__device__ __forceinline__ BinQuad starts_of(SortMemory &memory, BinQuad counts) {
+    uint32_t own = counts.at[0] + counts.at[1] + counts.at[2] + counts.at[3], before = sum_of_lanes_below(own);
+    if (lane_id() == WARP - 1)
+        memory.of_warps[threadIdx.x / WARP] = before + own;
     __syncthreads();
-    tile.each([&](uint32_t i, uint32_t) { memory.values[ranks[i]] = keys[i]; });
+    uint32_t other = threadIdx.x % (SORT_THREADS / WARP);
+    BinQuad starts = {before + team_sum(other < threadIdx.x / WARP ? memory.of_warps[other] : 0, SORT_THREADS / WARP)};
+#pragma unroll
+    for (int i = 1; i < 4; i++)
+        starts.at[i] = starts.at[i - 1] + counts.at[i - 1];
+    return starts;
+}
+
+/* Puts the tile into `memory.items` in the order of `digit`, and leaves each bin's start in `memory.in_tile`. It ends
+ * with a barrier. */
+__device__ __forceinline__ void order_tile(SortMemory &memory, const SortTile &tile, Digit digit) {
+    Items ranks = {};
+    bool has_items = tile.has_warp();
+    if (has_items)
+        rank_items(memory.in_tile, tile, digit, ranks);
     __syncthreads();
-    return bins;
+    memory.in_tile.own() = starts_of(memory, memory.in_tile.own());
+    __syncthreads();
+    if (has_items) {
+        each_item([&](uint32_t i) { ranks[i] += memory.in_tile[digit.of(tile.rows[i])]; });
+        each_item([&](uint32_t i) { memory.items[ranks[i]] = {tile.rows[i], tile.sources[i]}; });
+    }
+    __syncthreads();
 }
 
 } // namespace eb

@@ -1,4 +1,4 @@
-/* The size of the sort's tiles, and of its grid. */
+/* The sizes of the sort's tiles and chunks, and of its grid. A sort's result depends on none of them. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -6,43 +6,42 @@
 namespace eb {
 
 constexpr uint32_t SORT_THREADS = 512, SORT_BLOCKS_PER_SM = 2;
-constexpr uint32_t SORT_MAX_ITEMS = 16; // per thread
-constexpr uint32_t SORT_DIGIT_BITS = 10;
+constexpr uint32_t SORT_ITEMS = 16; // per thread
+constexpr uint32_t SORT_WARP_ITEMS = WARP * SORT_ITEMS;
+constexpr uint32_t SORT_DIGIT_BITS = 11;
 constexpr uint32_t SORT_BINS = 1U << SORT_DIGIT_BITS;
-constexpr uint32_t SORT_MAX_PASSES = 4;
 
-constexpr uint32_t SORT_MIN_TILE = 4 * SORT_THREADS;
+/* A tile is what a block orders in its shared memory at one time. It is half as large where that memory is small, as
+ * on sm_75. */
+inline uint32_t sort_tile_items(const eb_device &device) {
+    return SORT_THREADS * (device.shared_bytes >= 96 * 1024 ? SORT_ITEMS : SORT_ITEMS / 2);
+}
 
 /* Two blocks fill an SM. Beside a forward, one leaves it half: they are bound by different things. */
 inline uint32_t sort_blocks(const eb_device &device, bool beside_forward) {
     return device.processors * (beside_forward ? 1 : device.sort_blocks);
 }
 
-/* A short forward holds every SM until it ends, so a sort beside it must start first. A long one soon makes room. */
-inline bool sorts_first(const eb_device &device, uint32_t ids) {
-    return ids <= device.processors * SORT_THREADS * SORT_MAX_ITEMS;
-}
-
-/* A sort's result does not depend on any of this. */
+/* A segment of more than one tile is cut into chunks, and a block takes one chunk at a time. Every chunk reads the
+ * counts of all the others in its segment, which is why their number is limited. */
 struct SortTiling {
-    uint32_t lone_items; // the most in a tile: half as many where a block's shared memory is small, as on sm_75
-    uint32_t most_blocks;
+    static constexpr uint32_t LEAST_CHUNK = 4096, USUAL_CHUNK = 16384;
 
-    explicit SortTiling(const eb_device &device)
-        : lone_items(SORT_THREADS * (device.shared_bytes >= 80 * 1024 ? SORT_MAX_ITEMS : SORT_MAX_ITEMS / 2)),
-          most_blocks(sort_blocks(device, false)) {}
+    uint32_t tile_items, chunk_items, most_chunks;
 
-    /* Of a segment with several: small enough to occupy the blocks, unless most segments are likely to fit one. */
-    uint32_t tile_items(uint32_t ids, uint32_t segments, uint32_t blocks) const {
-        if (ids / segments <= lone_items)
-            return lone_items;
-        return std::clamp(round_up(divide_up(ids, blocks), SORT_THREADS), SORT_MIN_TILE, lone_items);
+    /* Small chunks occupy more blocks, and large ones have less to set up. */
+    SortTiling(const eb_device &device, uint32_t ids, uint32_t blocks)
+        : tile_items(sort_tile_items(device)),
+          chunk_items(std::clamp(divide_up(ids, blocks), LEAST_CHUNK, USUAL_CHUNK)), most_chunks(device.processors) {}
+
+    /* None for a segment that fits one tile. */
+    __device__ uint32_t chunks_of(uint32_t count) const {
+        return count > tile_items ? min(divide_up(count, chunk_items), most_chunks) : 0;
     }
 
-    /* For any batch of up to `ids`. Only a segment's last tile can be short. */
-    uint32_t most_tiles(uint32_t ids) const {
-        uint32_t full_tiles = divide_up(ids, lone_items);
-        return std::max(std::min(divide_up(ids, SORT_MIN_TILE), most_blocks), full_tiles) + full_tiles;
+    /* For any batch of up to `ids`. Only a segment's last chunk can be short. */
+    static uint32_t most_chunks_in(const eb_device &device, uint32_t ids, uint32_t segments) {
+        return ids / LEAST_CHUNK + std::min(segments, ids / sort_tile_items(device));
     }
 };
 

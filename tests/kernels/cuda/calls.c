@@ -158,6 +158,27 @@ Test(dry_calls, a_sort_is_kept_unless_a_graph_can_replay_the_forward) {
     step_destroy(&data);
 }
 
+Test(dry_calls, a_forward_that_a_backward_follows_sorts_once) {
+    step data = step_create(EMBANK_DEVICE_CPU);
+    data.batch.backward_follows = true;
+    for (int way = 0; way < 4; way++) {
+        const bool prepared = way & 1;
+        dry_capability = way & 2 ? 75 : 90;
+        embank_engine *engine = default_engine(EMBANK_DEVICE_CUDA, EMBANK_SGD);
+        embank_lookup *lookup = lookup_of(engine);
+        dry_restart();
+        if (prepared)
+            ASSERT_OK(embank_prepare(lookup, &data.batch, NULL));
+        ASSERT_OK(embank_forward(lookup, &data.batch, &data.output, NULL));
+        cr_assert_eq(dry_launches("*sort_kernel*"), 1, "way %d", way);
+        ASSERT_OK(embank_backward(lookup, &data.gradients, NULL));
+        cr_assert_eq(dry_launches("*sort_kernel*"), 1, "way %d", way);
+        ASSERT_OK(embank_destroy(engine));
+        cr_assert_eq(dry.held, 0, "way %d", way);
+    }
+    step_destroy(&data);
+}
+
 static int64_t workspace_bytes(embank_engine *engine, int64_t ids) {
     embank_limits limits = {.size = sizeof limits, .max_batch_size = ids / 10, .max_indices = ids};
     embank_lookup *lookup = NULL;

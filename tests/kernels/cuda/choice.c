@@ -79,7 +79,7 @@ Test(dry_choice, usual_tables_get_the_quickest_kernels) {
     ASSERT_CHOOSES(LEAN_SUM, .dim = 8, .dtype = EMBANK_BF16, .weight_decay = 0.1);
     ASSERT_CHOOSES(LEAN_SUM, .dim = 8, .borrowed = true);
     ASSERT_LAUNCHED(UNALIGNED_SUM, 0);
-    ASSERT_LAUNCHED("*", 5);
+    ASSERT_LAUNCHED("*", 4);
 }
 
 Test(dry_choice, state_for_each_element_and_caches_get_the_full_update) {

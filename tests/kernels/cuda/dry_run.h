@@ -28,7 +28,7 @@ typedef struct dry_run {
 
 extern dry_run dry;
 /* The occupancy of every kernel, which a test may set before it makes an engine. */
-extern int dry_blocks_per_processor;
+extern int dry_blocks_per_processor, dry_capability;
 
 /* Clears the record and `failing_call`. */
 void dry_restart(void);

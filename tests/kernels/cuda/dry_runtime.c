@@ -13,7 +13,7 @@
 enum { MOST_KERNELS = 1024 };
 
 dry_run dry;
-int dry_blocks_per_processor = 4;
+int dry_blocks_per_processor = 4, dry_capability = 90;
 
 static struct {
     const void *function;
@@ -215,7 +215,7 @@ void REPLACE(__cudaRegisterFunction)(void **module, const char *function, char *
 }
 
 cudaError_t REPLACE(cudaFuncGetAttributes)(struct cudaFuncAttributes *attributes, const void *function) {
-    *attributes = (struct cudaFuncAttributes){.ptxVersion = 90};
+    *attributes = (struct cudaFuncAttributes){.ptxVersion = dry_capability};
     return call();
 }
 
