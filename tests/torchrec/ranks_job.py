@@ -93,9 +93,9 @@ def goes_on_from_a_model_that_torchrec_sharded():
     theirs, ours = (torch.nn.Sequential(EmbeddingBagCollection(bag_configs(), device=META)) for _ in range(2))
     apply_optimizer_in_backward(RowWiseAdagrad, theirs.parameters(), {"lr": 0.1, "eps": 1e-8})
     places = {name: table_wise(rank) for name, rank in [("users", 0), ("movies", 1), ("tags", 0)]}
-    plan = ShardingPlan({"0": construct_module_sharding_plan(theirs[0], places, device_type=DEVICE)})
-    theirs, folder = DistributedModelParallel(theirs, device=torch.device(DEVICE), plan=plan), Path(FOLDER, "saved")
-    batches = [make_batch(device=DEVICE) for _ in range(2)]
+    plan = ShardingPlan({"0": construct_module_sharding_plan(theirs[0], places, local_size=1, device_type=DEVICE)})
+    batches, folder = [make_batch(device=DEVICE) for _ in range(2)], Path(FOLDER, "saved")
+    theirs = DistributedModelParallel(theirs, device=batches[0].device(), plan=plan)
     train(theirs)
     saved = {"model": theirs.state_dict(), "optimizer": theirs.fused_optimizer.state_dict()}
     torch.distributed.checkpoint.save(saved, checkpoint_id=folder)
