@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ._flight import Flight
-from ._private import after_backward, backward_depth, backward_number
+from ._private import after_backward, backward_depth, backward_number, running_node_number
 
 _PASSES_BETWEEN_SWEEPS = 32  # of those that are over
 
@@ -24,7 +24,16 @@ class Pass:
         self.arrived: list[tuple[Flight, Tensor]] = []  # lookups, with their gradients
         self.armed = False  # the anchor has received a gradient, as it does not under torch.autograd.grad
         self.deliver: Callable[[Pass], None] | None = deliver  # None once the pass is over
+        self.exposed: dict[tuple[int, ...], set[int]] = {}  # for LookupOrder: tables, by the running nodes
+        self._nodes: dict[int, int] = {}  # by the number of each nested backward()
         after_backward(self._end_last)
+
+    def running_nodes(self) -> tuple[int, ...]:
+        """The numbers of those that have looked something up, outermost first."""
+        number = backward_number()
+        self._nodes = {outer: node for outer, node in self._nodes.items() if outer < number}
+        self._nodes[number] = running_node_number()
+        return tuple(self._nodes.values())
 
     @torch.compiler.disable  # or a backward() inside a compiled function would have this traced
     def _end_last(self) -> None:
@@ -48,7 +57,7 @@ class Passes:
         self._by_number: dict[int, weakref.ref[Pass]] = {}
         self._thread = threading.local()
 
-    def note_recomputation(self, flight: Flight, deliver: Callable[[Pass], None], reentrant: bool) -> None:
+    def of_recomputation(self, deliver: Callable[[Pass], None], reentrant: bool) -> Pass:
         """For a forward during a backward(). Its gradient belongs to that backward().
 
         The thread remembers a reentrant one's pass, as an inner backward() recomputes again for a checkpoint in a
@@ -57,9 +66,9 @@ class Passes:
         """
         depth, (outer_depth, outer) = backward_depth(), getattr(self._thread, "outer", (0, None))
         this_pass = self.current(outer if depth > outer_depth else None, deliver)
-        flight.recomputed_in = weakref.ref(this_pass)
         if reentrant:
-            self._thread.outer = depth, flight.recomputed_in
+            self._thread.outer = depth, weakref.ref(this_pass)
+        return this_pass
 
     @torch.compiler.disable
     def arm(self, _anchor: Tensor) -> None:

@@ -81,8 +81,14 @@ def in_compiled_autograd() -> bool:
 
 
 def running_node_number() -> int:
-    """Of the node whose backward is running."""
-    return int(torch._C._current_autograd_node()._sequence_nr())  # type: ignore[attr-defined]
+    """Of the node whose backward is running. In a callback at the end of a backward(), that of the next to be made."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return next_node_number() if node is None else int(node._sequence_nr())
+
+
+def in_reentrant_checkpoint() -> bool:
+    """True while one repeats its forward. PyTorch, Megatron and DeepSpeed all name theirs CheckpointFunction."""
+    return "Checkpoint" in type(torch._C._current_autograd_node()).__name__  # type: ignore[attr-defined]
 
 
 def is_recomputing() -> bool:

@@ -180,20 +180,17 @@ class Tables(Engine):
         parts = {"weight": _abi.WEIGHTS, **self._state_parts(table)}
         return {name: self._part(table, part) for name, part in parts.items()}
 
-    def weight(self, table: int) -> Tensor:
-        if table in self.keyed:
-            rows = KeyedTable(self, table).part("weight")
-            return TableView.of(rows, None, attached=True) if self.trains(table) else rows
+    def _view(self, table: int, name: str, part: int) -> Tensor:
+        """Of a keyed table it shows a copy, and refuses writes."""
         with torch.inference_mode(False):
-            return TableView.of(self._part(table, _abi.WEIGHTS), Origin(self, table), attached=True)
+            rows = KeyedTable(self, table).part(name) if table in self.keyed else self._part(table, part)
+            return TableView.of(rows, Origin(self, table), attached=part == _abi.WEIGHTS)
+
+    def weight(self, table: int) -> Tensor:
+        return self._view(table, "weight", _abi.WEIGHTS)
 
     def state(self, table: int) -> dict[str, Tensor]:
-        parts = self._state_parts(table)
-        if table in self.keyed:
-            return {name: KeyedTable(self, table).part(name) for name in parts}
-        with torch.inference_mode(False):
-            origin = Origin(self, table)
-            return {name: TableView.of(self._part(table, part), origin, False) for name, part in parts.items()}
+        return {name: self._view(table, name, part) for name, part in self._state_parts(table).items()}
 
     def parts(self, table: int) -> dict[str, Tensor]:
         """Detached views of the weights and of the optimizer's state. A keyed table gives copies."""

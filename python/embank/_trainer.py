@@ -13,11 +13,20 @@ from ._admissions import Admissions
 from ._agreement import DdpWatch, exchange_ids
 from ._anchor import NOT_SHARDED, Anchor, AnchorGradient, guarded
 from ._flight import Batch, Flight, gradients
+from ._lookup_order import LookupOrder
 from ._lookups import Purpose
 from ._memory import capturing, rows_apart, wait_for
 from ._passes import Pass, Passes
 from ._pending import PendingGradient
-from ._private import NO_BACKWARD, after_backward, as_plain_tensors, backward_number, is_recomputing, running_ddp
+from ._private import (
+    NO_BACKWARD,
+    after_backward,
+    as_plain_tensors,
+    backward_number,
+    in_reentrant_checkpoint,
+    is_recomputing,
+    running_ddp,
+)
 from ._rates import Rates
 from ._scaler import SCALER_ON_FUSED_BANK, scaled_passes, watch_scalers
 from ._signals import signals_deferred
@@ -74,7 +83,7 @@ class Trainer:
     def adopt(self, tables: Tables) -> None:
         self.tables = tables
         self.rates.follow(tables)
-        self.admissions = Admissions(tables)
+        self.admissions, self._order = Admissions(tables), LookupOrder(tables)
         tables.wants_gradients = functools.partial(getattr, self.anchor, "requires_grad")
         self._side_stream = torch.cuda.Stream(tables.device) if tables.on_gpu else None
         # The tables that gradients have reached since the last step(), and some that a fused bank has updated twice.
@@ -111,8 +120,18 @@ class Trainer:
             if (ddp := running_ddp()) is not None:
                 trains = training and any(tables.trains(tables.table_of[feature]) for feature in features)
                 self._ddp_watch.check(ddp, tables, self.anchor, trains)
-            is_repeat = bool(tables.keyed) and training and (again or is_recomputing())
+            this_pass, is_repeat = None, False
+            if backward_number() != NO_BACKWARD:
+                reentrant = not (again or is_recomputing())
+                this_pass = self._passes.of_recomputation(self._deliver, reentrant)
+                is_repeat = bool(tables.keyed) and training and not reentrant
             counts = bool(tables.keyed) and training and not is_repeat and tables.wants_gradients()
+            if this_pass is not None and self._order.matters and not again:
+                read = {tables.table_of[feature] for feature in features}
+                if counts:
+                    self._order.check_late_count(read - tables.frozen, this_pass)
+                elif not reentrant or in_reentrant_checkpoint():
+                    self._order.check_repeat(read, training, reentrant, this_pass)
             if flight is not None and flight.has_its_lookup():
                 if flight.stream != stream:
                     flight.stream = stream
@@ -131,8 +150,10 @@ class Trainer:
             flight.in_eval_mode, flight.is_repeat = self.in_eval_mode, is_repeat
             if counts and self.admissions.tables:
                 self.admissions.note_lookup(flight.lookup.tables - tables.frozen)
-            if backward_number() != NO_BACKWARD:
-                self._passes.note_recomputation(flight, self._deliver, reentrant=not (again or is_recomputing()))
+            if self._order.matters:
+                self._order.note(flight.lookup.tables - tables.frozen if counts else frozenset(), this_pass)
+            if this_pass is not None:
+                flight.recomputed_in = weakref.ref(this_pass)
         return output, flight
 
     def backward(self, flight: Flight, gradient: Tensor, train: bool, differentiate_weights: bool) -> Tensor | None:

@@ -50,6 +50,8 @@ class _ComparableWithParameters(type(Tensor)):  # type: ignore[misc]
 class TableView(Tensor, metaclass=_ComparableWithParameters):
     """Part of a table's memory or, with no `origin`, a result that was computed from such a view.
 
+    A keyed table's rows move, so its views show a copy. They refuse writes, which would not reach the table.
+
     If it is `attached`, it stands where a parameter that needs a gradient would, so it may not enter autograd's graph.
     """
 
@@ -128,6 +130,8 @@ def _call_on_views(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kw
         else:
             with as_plain_tensors():
                 result = func(*args, **kwargs)
+    if name in ("numpy", "array") and views[0].origin and views[0].origin.table in views[0].origin.tables.keyed:
+        result.flags.writeable = result.flags.owndata
     for tables, table in written:
         tables.note_write(table)
     if written or name.endswith("_like") or name.startswith("new_"):
@@ -151,6 +155,11 @@ def _check_requires_grad(view: TableView, wanted: bool = True) -> None:
 
 def _check_use(origin: Origin, name: str, writes: bool) -> None:
     tables, table = origin
+    if writes and table in tables.keyed:
+        raise EmbankError(
+            f"table {tables.names[table]!r} is keyed, so this is a copy, and a write would not reach the table: set "
+            "rows with bank.insert(table, ids, rows), or call .clone() for a tensor of your own"
+        )
     if writes and name == "set data":
         raise EmbankError("assigning to .data would cut a view off from its table: write with .copy_(rows)")
     if tables.sharded and name in _RANDOM:

@@ -235,7 +235,7 @@ class EmbeddingBank(torch.nn.Module):
     def weight(self, table: str) -> Tensor:
         """A view of a table's rows. Writing to it changes the table. It takes no gradient: `all_rows` does.
 
-        A keyed table gives a copy, in the order of `keys`.
+        A keyed table gives a copy, in the order of `keys`, which refuses writes: use `insert`.
         """
         tables = self._trainer.tables
         return tables.weight(tables.index(table))

@@ -59,11 +59,28 @@ def test_trains_as_pytorch_does_with_a_vocabulary(device, fused):
     torch.testing.assert_close(bank.weight("item"), module.weight.detach()[order])
 
 
+def test_a_write_to_the_copy_of_a_keyed_table_is_refused(device):
+    bank = make_bank(device)
+    train(bank, range(1))
+    before = copy.deepcopy(bank)
+    for frozen in False, True:
+        bank.freeze("item", frozen)
+        weight = bank.weight("item")
+        for rows in weight, weight.data, weight.detach()[1:], bank.state("item")["exp_avg"]:
+            for write in torch.Tensor.zero_, torch.nn.init.normal_, lambda rows: rows.__setitem__(0, 1):
+                with torch.no_grad(), pytest.raises(embank.EmbankError, match=r"'item' is keyed.*bank\.insert"):
+                    write(rows)
+        assert not weight.clone().zero_().any()
+    if device == "cpu":
+        with pytest.raises(ValueError, match="read-only"):
+            weight.numpy()[0] = 1
+    assert_same(bank, before)
+
+
 def test_insert_and_remove(device):
     bank = make_bank(device, fused=False, max_rows=4)
     rows = torch.arange(12.0).view(3, 4)
     bank.insert("item", torch.tensor([2**63 + 5, 7, 9], dtype=torch.uint64), rows)
-    bank.weight("item").zero_()  # a copy
     output = look_up(bank, [9, 5 - 2**63])
     assert torch.equal(output[:, :4].cpu(), rows[[2, 0]])
     output.sum().backward()
@@ -206,13 +223,89 @@ def test_a_repeat_that_cannot_match_its_first_lookup_is_refused(device, way, uns
     for backward_of in (sum, lambda losses: losses[0]):
         loss = backward_of(tower_losses(bank, way, [[7, 8], [7, 9]]))
         before = bank.weight("item").detach()
-        with pytest.raises(embank.EmbankError, match=r"'item' has admit_after.*move the lookups out"):
+        with pytest.raises(embank.EmbankError, match=r"'item' .*admitted.*move the lookups out"):
             loss.backward()
         assert torch.equal(bank.weight("item"), before)
     for _ in range(2):  # one lookup for each backward trains, even after lookups that had none
         before = bank.weight("item").detach()
         tower_losses(bank, way, [[7, 8]])[0].backward()
         assert not torch.equal(bank.weight("item"), before)
+
+
+def reentrant(function, *arguments):
+    return checkpoint(
+        lambda _, *given: function(*given), torch.ones(1).requires_grad_(), *arguments, use_reentrant=True
+    )
+
+
+def directly(function, *arguments):
+    return function(*arguments)
+
+
+def twice_reentrant(function, *arguments):
+    return reentrant(lambda *given: reentrant(function, *given), *arguments)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_reentrant_checkpoints_count_in_order_or_are_refused(device):
+    def losses(bank, ways):
+        return [tower_losses(bank, way, [ids])[0] for way, ids in zip(ways, [[7, 8, 8], [7, 9]], strict=True)]
+
+    def trained(ways, backward):
+        bank = make_bank(device, fused=False, optimizer=embank.Adagrad(0.1), admit_after=2, sketch_size=512)
+        for _ in range(2):
+            backward(losses(bank, ways))
+            bank.optimizer.step()
+            bank.optimizer.zero_grad()
+        return bank
+
+    def at_once(losses):
+        sum(losses).backward()
+
+    def in_turn(losses):
+        for loss in losses:
+            loss.backward()
+
+    plain = trained([directly] * 2, at_once)
+    for way in reentrant, twice_reentrant:
+        assert_same(trained([directly, way], at_once), plain)
+        assert_same(trained([way, way], in_turn), plain)
+        for later in directly, reentrant, twice_reentrant:
+            with pytest.raises(embank.EmbankError, match=r"'item' in backward.*use_reentrant=False"):
+                trained([way, later], at_once)
+        with pytest.raises(embank.EmbankError, match="for a second time"):
+            trained([directly, way], lambda losses: [sum(losses).backward(retain_graph=True) for _ in range(2)])
+
+
+@pytest.mark.parametrize("keys", [{"unseen": "zeros"}, {"max_rows": 2, "evict": "lru"}])
+def test_a_repeated_evaluation_reads_the_same_rows_or_is_refused(device, keys):
+    def gradient(program, way):
+        bank = make_bank(device, **keys)
+        look_up(bank, [1, 2]).sum().backward()
+        scale, ids = torch.ones((), device=device, requires_grad=True), torch.tensor([3, 4], device=device)
+
+        def read(scale):
+            with torch.no_grad():
+                rows = bank({"item": ids - 2 * ("evict" in keys)}, features=["item"])
+            return (rows * scale).square().sum()
+
+        program(way, read, lambda: look_up(bank, ids).sum(), scale).backward()
+        return scale.grad
+
+    def train_and_read(way, read, trains, scale):
+        return trains() + way(read, scale)
+
+    def both_inside(way, read, trains, scale):
+        return way(lambda scale: trains() + read(scale), scale)
+
+    for program in train_and_read, both_inside:
+        assert gradient(program, recomputed) == gradient(program, directly)
+    for program in (
+        lambda way, read, trains, scale: way(read, scale) + trains(),
+        lambda way, read, trains, scale: way(lambda scale: read(scale) + trains() + read(scale), scale),
+    ):
+        with pytest.raises(embank.EmbankError, match="repeats a lookup of table 'item'"):
+            gradient(program, recomputed)
 
 
 def test_only_training_stores_ids(device):
