@@ -50,32 +50,51 @@ static size_t bytes_to_copy(const eb_serving_table *table, const page_range *pag
     size_t wanted = 0, last = SIZE_MAX, page = 0;
     for (uint32_t i = 0; i < count; i++)
         for (size_t left = pages_under(&table->descriptor, pages, rows[i], &page); left > 0; left--, last = page++)
-            wanted += page != last && !table->is_copied[page];
+            wanted += page != last && !(table->is_copied && table->is_copied[page]);
     const size_t shared_bytes = pages->count * pages->size - table->copied_bytes;
     return wanted * pages->size < shared_bytes ? wanted * pages->size : shared_bytes;
 }
 
-embank_status eb_copy_pages(eb_serving_table *table, const uint32_t *rows, uint32_t count) {
-    if (table->descriptor.row_count == 0 || table->descriptor.pitch == 0)
-        return EMBANK_OK;
-    const page_range pages = pages_of(table);
+static embank_status copy_pages(eb_serving_table *table, const page_range *pages, const uint32_t *rows,
+                                uint32_t count) {
     if (!table->is_copied)
-        EB_TRY(allow_writes(table, &pages));
-    EB_TRY(eb_check_room(table->device, EB_HOST_MEMORY, bytes_to_copy(table, &pages, rows, count),
-                         "the pages that a delta changes"));
+        EB_TRY(allow_writes(table, pages));
     size_t page = 0;
     for (uint32_t i = 0; i < count; i++) {
-        for (size_t left = pages_under(&table->descriptor, &pages, rows[i], &page); left > 0; left--, page++) {
+        for (size_t left = pages_under(&table->descriptor, pages, rows[i], &page); left > 0; left--, page++) {
             if (table->is_copied[page])
                 continue;
             /* Linux before 5.14 answers EINVAL, and copies the page when the row is written. */
-            if (madvise(pages.first + page * pages.size, pages.size, MADV_POPULATE_WRITE) != 0 && errno != EINVAL)
+            if (madvise(pages->first + page * pages->size, pages->size, MADV_POPULATE_WRITE) != 0 && errno != EINVAL)
                 return refuse(table);
             table->is_copied[page] = true;
-            table->copied_bytes += pages.size;
+            table->copied_bytes += pages->size;
         }
     }
     return EMBANK_OK;
+}
+
+static embank_status move_to_whole_copy(eb_serving_table *table, eb_gate *gate, const page_range *pages) {
+    table->descriptor.rows = memcpy(table->whole_copy.data, table->descriptor.rows, table->whole_copy.bytes);
+    EB_TRY(eb_publish_table(table, gate));
+    if (pages->count > 2) /* the first and the last page may hold other tables' changed rows */
+        (void)madvise(pages->first + pages->size, (pages->count - 2) * pages->size, MADV_DONTNEED);
+    table->copied_bytes = 0;
+    return EMBANK_OK;
+}
+
+embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, const uint32_t *rows, uint32_t count) {
+    const size_t bytes = (size_t)table->descriptor.row_count * table->descriptor.pitch;
+    if (bytes == 0 || table->whole_copy.data)
+        return EMBANK_OK;
+    const page_range pages = pages_of(table);
+    const size_t wanted = bytes_to_copy(table, &pages, rows, count);
+    /* Where there is no room for a whole copy, there may still be room for the pages. */
+    if (table->copied_bytes + wanted >= bytes / 2 &&
+        eb_allocate(table->device, EB_HOST_MEMORY, bytes, "a served table", &table->whole_copy) == EMBANK_OK)
+        return move_to_whole_copy(table, gate, &pages);
+    EB_TRY(eb_check_room(table->device, EB_HOST_MEMORY, wanted, "the pages that a delta changes"));
+    return copy_pages(table, &pages, rows, count);
 }
 
 void eb_overwrite_rows(const eb_serving_table *table, const char *exported, const uint32_t *rows, uint32_t count) {

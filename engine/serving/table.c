@@ -64,6 +64,7 @@ embank_status eb_serving_table_open(eb_serving_table *table, const eb_exported_t
 
 void eb_serving_table_close(eb_serving_table *table) {
     eb_release(table->device, &table->storage);
+    eb_release(table->device, &table->whole_copy);
     free(table->is_copied);
     eb_release(table->device, &table->buckets);
     free(table->numbers.free);

@@ -23,7 +23,8 @@ typedef struct eb_serving_table {
     uint32_t capacity;          /* the rows below this number have a place, mapped or in `storage` */
     bool *is_copied;            /* CPU: for each mapped page, once a delta has come (see pages.h) */
     size_t copied_bytes;
-    eb_block buckets; /* keyed: the index's */
+    eb_block whole_copy; /* CPU: takes the mapped rows' place, once deltas have changed many of them */
+    eb_block buckets;    /* keyed: the index's */
     eb_row_numbers numbers;
 } eb_serving_table;
 

@@ -52,8 +52,8 @@ EMBANK_API embank_status embank_serving_describe(embank_serving_bank *bank, emba
 typedef struct embank_serving_table_info {
     size_t size;
     int64_t rows;          /* of a keyed table: the ids that it holds */
-    int64_t mapped_bytes;  /* the export's rows, which processes share; 0 on a GPU */
-    int64_t private_bytes; /* a keyed table's index, and a GPU's rows or the pages that deltas wrote */
+    int64_t mapped_bytes;  /* the export's rows, which processes share; 0 if the bank has copied them */
+    int64_t private_bytes; /* a keyed table's index, and the rows or pages that were copied or added */
     embank_export_dtype dtype;
 } embank_serving_table_info;
 #define EMBANK_SERVING_TABLE_INFO_INIT EMBANK_INIT(embank_serving_table_info)

@@ -134,6 +134,29 @@ CPU_TEST(serving, deltas_take_memory_only_for_the_pages_that_they_change) {
     twin_close(&both);
 }
 
+/* The two tables lie side by side in one file, so a page holds the last rows of one and the first rows of the other. */
+CPU_TEST(serving, a_table_is_copied_whole_once_half_of_it_has_changed_and_its_neighbour_keeps_its_changes) {
+    enum { IDS = 3000, DIM = 201 };
+    for (int copied = 0; copied < 2; copied++) {
+        twin both = two_tables(IDS);
+        both.tables[0] = both.tables[1] = (twin_table){IDS, DIM, EMBANK_EXPORT_INT8};
+        twin_open(&both, device);
+        twin_set(&both, 0, IDS - 1, 1);
+        twin_set(&both, 1, 0, 1);
+        for (int third = 0; third < 3; third++) {
+            for (int64_t number = third * IDS / 3; number < (third + 1) * IDS / 3; number += 7)
+                twin_set(&both, copied, number, 2);
+            ASSERT_OK(embank_serving_apply(both.bank, twin_export(&both, "delta", true)));
+            cr_assert(table_info(&both, !copied).mapped_bytes > 0);
+            if (third > 0)
+                cr_assert(table_info(&both, copied).mapped_bytes == 0 &&
+                          table_info(&both, copied).private_bytes == IDS * (DIM + 8));
+            check_every_id(&both, device);
+        }
+        twin_close(&both);
+    }
+}
+
 /* The process's private, writable address space, which RLIMIT_DATA limits. */
 static rlim_t data_bytes(void) {
     char line[256];

@@ -18,7 +18,7 @@ typedef struct twin_table {
     int64_t ids, dim; /* the table's ids are id_of(table, 0) to id_of(table, ids - 1) */
     embank_export_dtype dtype;
     bool keyed, unseen_zeros;
-    int64_t ballast; /* more rows, which nothing reads */
+    int64_t ballast; /* more rows, which nothing reads, so that the CPU does not copy the table whole */
     int *versions;   /* of each id's row, or ABSENT */
 } twin_table;
 
