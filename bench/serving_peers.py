@@ -12,6 +12,7 @@ standard workloads need 65 GB in `--folder`.
 import argparse
 import dataclasses
 import importlib
+import shutil
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -176,12 +177,14 @@ def export_all(folder: Path, options: argparse.Namespace) -> list[Exported]:
 
 def compare_all(exports: list[Exported], dtype: str, options: argparse.Namespace) -> None:
     torch.cuda.empty_cache()
+    results = []
     with ThreadPoolExecutor() as pool:
         banks = list(pool.map(lambda exported: open_checked(exported, dtype, options.device), exports))
-    results = []
-    for exported, served in zip(exports, banks, strict=True):
-        with served:
-            results.append(compare(exported, served, dtype, options.batch_sizes))
+        if options.device == "cuda":  # it has copied the rows, and removing this much takes seconds
+            pool.map(shutil.rmtree, [exported.folder / dtype for exported in exports])
+        for exported, served in zip(exports, banks, strict=True):
+            with served:
+                results.append(compare(exported, served, dtype, options.batch_sizes))
     for size, ratios in zip(options.batch_sizes, zip(*results, strict=True), strict=True):
         mean = statistics.geometric_mean(ratios)
         print(f"Geometric mean, {dtype}, batches of {size or 'the standard size'}: {mean:.2f}")
