@@ -399,7 +399,7 @@ def test_approximate_updates(device):
         counting_bank(device, embank.SGD(exact=False), fused=False)
 
 
-def test_batches_large_enough_for_the_side_stream(device, fused):
+def test_batches_of_millions_of_ids(device, fused):
     bank, expected = counting_bank(device, embank.SGD(1), fused=fused), torch.arange(1.0, 9)
     for _ in range(3):
         indices = torch.randint(0, 8, (1 << 21,))
