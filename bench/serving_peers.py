@@ -5,18 +5,19 @@ On the CPU it is PyTorch's quantized operators, one call for each feature, and b
 Embank fills one output again and again, which spares it the page faults of a large new one; PyTorch's outputs are
 small enough for malloc to reuse.
 
-Writing the exports takes most of the time, so all are written first, two at once. At full size the first seven
+Writing the exports takes most of the time, so all are written first, several at once. At full size the first seven
 standard workloads need 65 GB in `--folder`.
 """
 
 import argparse
 import dataclasses
 import importlib
+import itertools
 import shutil
 import statistics
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from embank.serving import ServingBank
 Call = Callable[[int], Any]
 
 CPU_IDS = 2_000_000  # in all of the batches that take turns, so that small ones do not stay in the caches
+MOST_EXPORTS = 4
 FBGEMM = "fbgemm_gpu.split_table_batched_embeddings_ops_inference"
 LOOK_UP = {"int8": "embedding_bag_byte_rowwise_offsets", "int4": "embedding_bag_4bit_rowwise_offsets"}
 MOST_ERROR = {"int8": 0.01, "int4": 0.15}  # against the exporting bank, as a share of the output's norm
@@ -38,7 +40,8 @@ MOST_ERROR = {"int8": 0.01, "int4": 0.15}  # against the exporting bank, as a sh
 
 class Exported(NamedTuple):
     workload: Workload
-    folder: Path  # which holds an export for each dtype
+    dtype: str
+    folder: Path
     batch: Batch
     output: torch.Tensor  # of the exporting bank, for that batch
 
@@ -58,20 +61,19 @@ def resized(workload: Workload, size: int) -> Workload:
     return dataclasses.replace(workload, batch_size=size or workload.batch_size, index_dtype=torch.int32)
 
 
-def export(workload: Workload, folder: Path, options: argparse.Namespace) -> Exported:
-    bank = make_bank(workload, options.device)
-    for dtype in options.dtypes:
-        bank.export(folder / dtype, dtype=dtype)
-    batch = make_batch(resized(workload, 16), torch.Generator(options.device).manual_seed(1))
+def export(workload: Workload, dtype: str, folder: Path, device: str) -> Exported:
+    bank = make_bank(workload, device)
+    bank.export(folder, dtype=dtype)
+    batch = make_batch(resized(workload, 16), torch.Generator(device).manual_seed(1))
     with torch.no_grad():
-        return Exported(workload, folder, batch, bank(*batch).float())
+        return Exported(workload, dtype, folder, batch, bank(*batch).float())
 
 
-def open_checked(exported: Exported, dtype: str, device: str) -> ServingBank:
-    served = ServingBank(exported.folder / dtype, device, output_dtype="f16" if device == "cuda" else "f32")
+def open_checked(exported: Exported, device: str) -> ServingBank:
+    served = ServingBank(exported.folder, device, output_dtype="f16" if device == "cuda" else "f32")
     error = (served(*exported.batch) - exported.output).norm() / exported.output.norm()
-    if not error <= MOST_ERROR[dtype]:
-        raise SystemExit(f"{exported.workload.name}: the {dtype} export differs from its bank by {error:.3f}")
+    if not error <= MOST_ERROR[exported.dtype]:
+        raise SystemExit(f"{exported.workload.name}: the {exported.dtype} export differs from its bank by {error:.3f}")
     return served
 
 
@@ -152,10 +154,10 @@ def compare_batches(served: ServingBank, peer: Call, batches: list[Batch]) -> tu
     return other.median_us / own.median_us, " ".join(f"{us:10.1f}" for us in (*own, *other))
 
 
-def compare(exported: Exported, served: ServingBank, dtype: str, sizes: list[int]) -> list[float]:
+def compare(exported: Exported, served: ServingBank, sizes: list[int]) -> list[float]:
     """Prints a row for each batch size, and returns the speed-ups."""
-    workload, device, ratios = exported.workload, served.device.partition(":")[0], []
-    peer = fbgemm_peer(workload, dtype) if device == "cuda" else pytorch_peer(workload, dtype, exported.folder / dtype)
+    workload, dtype, device, ratios = exported.workload, exported.dtype, served.device.partition(":")[0], []
+    peer = fbgemm_peer(workload, dtype) if device == "cuda" else pytorch_peer(workload, dtype, exported.folder)
     for sized in (resized(workload, size) for size in sizes):
         batches = draw_batches(sized, device)
         ratio, times = compare_batches(served, peer(batches), batches)
@@ -164,30 +166,40 @@ def compare(exported: Exported, served: ServingBank, dtype: str, sizes: list[int
     return ratios
 
 
+def bank_bytes(workload: Workload) -> int:
+    return 2 * sum(table.rows * table.dim for table in workload.tables)
+
+
 def export_all(folder: Path, options: argparse.Namespace) -> list[Exported]:
-    """The largest starts first, and the others are written beside it."""
-    workloads = dict(enumerate(load(path, options.max_rows) for path in options.configs))
-    by_size = sorted(workloads, key=lambda i: -sum(table.rows * table.dim for table in workloads[i].tables))
-    with ThreadPoolExecutor(2) as pool:
-        jobs = {i: pool.submit(export, workloads[i], folder / str(i), options) for i in by_size}
-        if options.device == "cuda":
-            importlib.import_module(FBGEMM)  # which takes seconds
-    return [jobs[i].result() for i in workloads]
+    """Each export has a bank of its own. The largest start first, as many at once as the device has room for."""
+    workloads = [load(path, options.max_rows) for path in options.configs]
+    wanted = list(itertools.product(workloads, options.dtypes))
+    room = 0.9 * torch.cuda.mem_get_info()[0] if options.device == "cuda" else 0
+    jobs: dict[int, Future[Exported]] = {}
+    running: dict[Future[Exported], int] = {}  # with the bytes of each one's bank
+    with ThreadPoolExecutor(MOST_EXPORTS) as pool:
+        for i in sorted(range(len(wanted)), key=lambda i: -bank_bytes(wanted[i][0])):
+            while running and sum(running.values()) + bank_bytes(wanted[i][0]) > room:
+                for job in wait(running, return_when=FIRST_COMPLETED).done:
+                    del running[job]
+            jobs[i] = pool.submit(export, *wanted[i], folder / str(i), options.device)
+            running[jobs[i]] = bank_bytes(wanted[i][0])
+    return [jobs[i].result() for i in sorted(jobs)]
 
 
-def compare_all(exports: list[Exported], dtype: str, options: argparse.Namespace) -> None:
+def compare_all(exports: list[Exported], options: argparse.Namespace) -> None:
     torch.cuda.empty_cache()
     results = []
     with ThreadPoolExecutor() as pool:
-        banks = list(pool.map(lambda exported: open_checked(exported, dtype, options.device), exports))
+        banks = list(pool.map(lambda exported: open_checked(exported, options.device), exports))
         if options.device == "cuda":  # it has copied the rows, and removing this much takes seconds
-            pool.map(shutil.rmtree, [exported.folder / dtype for exported in exports])
+            pool.map(shutil.rmtree, [exported.folder for exported in exports])
         for exported, served in zip(exports, banks, strict=True):
             with served:
-                results.append(compare(exported, served, dtype, options.batch_sizes))
+                results.append(compare(exported, served, options.batch_sizes))
     for size, ratios in zip(options.batch_sizes, zip(*results, strict=True), strict=True):
         mean = statistics.geometric_mean(ratios)
-        print(f"Geometric mean, {dtype}, batches of {size or 'the standard size'}: {mean:.2f}")
+        print(f"Geometric mean, {exports[0].dtype}, batches of {size or 'the standard size'}: {mean:.2f}")
 
 
 def main() -> None:
@@ -203,11 +215,14 @@ def main() -> None:
     titles = ["Embank us", "FBGEMM us"] if on_gpu else ["Embank us", "p99", "PyTorch us", "p99"]
     print(f"Device: {torch.cuda.get_device_name() if on_gpu else 'cpu, one thread'}")
     print(f"{'workload':12} type {'batch':>6}", *(f"{title:>10}" for title in titles), f"{'speed-up':>9}")
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        exports = export_all(Path(folder), options)
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder, ThreadPoolExecutor(1) as background:
+        exporting = background.submit(export_all, Path(folder), options)
+        if on_gpu:
+            importlib.import_module(FBGEMM)  # which takes seconds
+        exports = exporting.result()
         torch.set_num_threads(1)  # only now, because an export would obey it too
         for dtype in options.dtypes:
-            compare_all(exports, dtype, options)
+            compare_all([exported for exported in exports if exported.dtype == dtype], options)
 
 
 if __name__ == "__main__":
