@@ -4,18 +4,25 @@
 
 #include "kernels/cpu/serving/sum.h"
 
-/* Returns whether any id is bad. `dtype` is a constant, and the loop is written so that the compiler vectorizes it. */
+/* Returns whether any id is bad. `dtype` is a constant, and the first loop is written so that the compiler vectorizes
+ * it. */
 EB_INLINE bool find_numbered(const eb_served_table *given, const void *ids, eb_dtype dtype, uint32_t count,
                              eb_found_row *restrict rows) {
     const eb_served_table table = *given;
-    uint64_t all_inside = UINT64_MAX;
+    uint64_t most_wide = 0;
+    uint32_t most_narrow = 0; /* apart, because a vector holds twice as many */
     for (size_t i = 0; i < count; i++) {
-        const int64_t id = eb_load_integer(ids, dtype, (int64_t)i);
-        const uint64_t inside = -(uint64_t)((uint64_t)id < table.row_count);
-        rows[i] = ((eb_found_row)table.rows + (eb_found_row)(uint32_t)id * table.pitch) & inside;
-        all_inside &= inside;
+        const uint64_t wide = dtype == EB_I64 ? ((const uint64_t *)ids)[i] : 0;
+        const uint32_t narrow = dtype == EB_I64 ? (uint32_t)wide : ((const uint32_t *)ids)[i];
+        most_wide = wide > most_wide ? wide : most_wide;
+        most_narrow = dtype != EB_I64 && narrow > most_narrow ? narrow : most_narrow;
+        rows[i] = (eb_found_row)table.rows + (eb_found_row)narrow * table.pitch;
     }
-    return !all_inside;
+    if (count == 0 || most_wide + most_narrow < table.row_count)
+        return false;
+    for (uint32_t i = 0; i < count; i++)
+        rows[i] = (uint64_t)eb_load_integer(ids, dtype, i) < table.row_count ? rows[i] : EB_FOUND_NOTHING;
+    return true;
 }
 
 static void find_keyed(const eb_served_table *table, const void *ids, eb_dtype dtype, uint32_t count,
@@ -44,6 +51,7 @@ static eb_misses find(const eb_served_table *table, const eb_served_feature *fea
     for (uint32_t i = 0; feature->has_padding && i < count; i++) {
         bool left_out = feature->pooling != EB_NONE || rows[i] == EB_FOUND_UNSEEN;
         rows[i] = left_out && eb_load_integer(ids, dtype, i) == feature->padding ? EB_FOUND_NOTHING : rows[i];
+        misses.padding |= rows[i] == EB_FOUND_NOTHING;
     }
     for (uint32_t i = 0; table->index.buckets && i < count; i++)
         misses.unseen |= rows[i] == EB_FOUND_UNSEEN;

@@ -30,7 +30,7 @@ typedef struct chunk {
 /* Neighbouring bags of one feature. */
 typedef struct run {
     uint32_t feature, first_bag, end_bag;
-    bool has_unseen;
+    eb_misses misses;
 } run;
 
 static uint32_t offset_of(const call *c, uint32_t bag) {
@@ -62,9 +62,8 @@ static bool offsets_are_good(const eb_batch *batch, uint32_t bags) {
                                           : offsets_rise(batch->offsets, EB_I32, bags)));
 }
 
-/* Finds the rows of one feature's ids, and starts the chunk's first rows on their way. Returns whether any is unseen.
- */
-static bool find_rows(call *c, uint32_t feature, uint32_t begin, uint32_t end, chunk *found) {
+/* Finds the rows of one feature's ids, and starts the chunk's first rows on their way. */
+static eb_misses find_rows(call *c, uint32_t feature, uint32_t begin, uint32_t end, chunk *found) {
     const eb_served_table *table = table_of(c, feature);
     eb_found_row *rows = found->rows + (begin - found->first);
     eb_misses misses = c->kernels->find(table, &c->lookup->features[feature], c->batch, begin, end, rows);
@@ -72,7 +71,7 @@ static bool find_rows(call *c, uint32_t feature, uint32_t begin, uint32_t end, c
     uint32_t stop = eb_lesser(end, found->first + eb_served_rows_ahead(table->pitch));
     for (uint32_t at = eb_greater(begin, c->prefetched); at < stop; at++)
         eb_prefetch_row(rows[at - begin], eb_lesser(table->pitch, 8 * EB_CACHE_LINE));
-    return misses.unseen;
+    return misses;
 }
 
 /* The part of one of the batch's arrays that lies two chunks on. It may lie past the end, which a prefetch allows. */
@@ -119,7 +118,7 @@ static void add_chunk(call *c, uint32_t feature, uint32_t begin, uint32_t end, s
     const eb_served_table *table = table_of(c, feature);
     chunk found;
     found.first = begin;
-    find_rows(c, feature, begin, end, &found);
+    const eb_misses misses = find_rows(c, feature, begin, end, &found);
     const float *weights = close_chunk(c, feature, &found, end);
     c->kernels->pool(&(eb_found_bags){.table = table,
                                       .rows = found.rows,
@@ -129,6 +128,7 @@ static void add_chunk(call *c, uint32_t feature, uint32_t begin, uint32_t end, s
                                       .first_column = s->first_column,
                                       .end_column = s->first_column + s->columns,
                                       .pooling = s->takes_max ? EB_MAX : EB_SUM,
+                                      .may_lack_rows = misses.bad || misses.unseen || misses.padding,
                                       .out = {s->part, SLAB_COLUMNS, EB_F32},
                                       .later_ids = later_than(&found, c->batch->indices, c->batch->index_dtype),
                                       .later_weights = later_than(&found, c->batch->weights, c->batch->weight_dtype)});
@@ -178,7 +178,7 @@ static void pool_run(call *c, const run *r, const chunk *found, const float *wei
     const uint32_t count = r->end_bag - r->first_bag;
     const eb_served_table *table = table_of(c, r->feature);
     for (uint32_t first = 0, end; first < count; first = end + 1) {
-        end = r->has_unseen ? first : count;
+        end = r->misses.unseen ? first : count;
         while (end < count && !holds_unseen(found->rows, starts[end], starts[end + 1]))
             end++;
         c->kernels->pool(
@@ -189,6 +189,7 @@ static void pool_run(call *c, const run *r, const chunk *found, const float *wei
                              .count = end - first,
                              .end_column = table->dim,
                              .pooling = c->lookup->features[r->feature].pooling,
+                             .may_lack_rows = r->misses.bad || r->misses.padding,
                              .out = output_of(c, r->feature, r->first_bag + first, 0),
                              .later_ids = later_than(found, c->batch->indices, c->batch->index_dtype),
                              .later_weights = later_than(found, c->batch->weights, c->batch->weight_dtype)});
@@ -226,9 +227,9 @@ static uint32_t pool_chunk(call *c, uint32_t first_bag, uint32_t bags) {
     }
     run runs[CHUNK_FEATURES], *last = runs;
     for (uint32_t bag = first_bag, feature = first_feature; bag < first_bag + count; bag = last++->end_bag, feature++) {
-        *last = (run){feature, bag, eb_lesser((feature + 1) * size, first_bag + count), false};
-        last->has_unseen = find_rows(c, feature, found.first + starts[bag - first_bag],
-                                     found.first + starts[last->end_bag - first_bag], &found);
+        *last = (run){feature, bag, eb_lesser((feature + 1) * size, first_bag + count), {0}};
+        last->misses = find_rows(c, feature, found.first + starts[bag - first_bag],
+                                 found.first + starts[last->end_bag - first_bag], &found);
     }
     const float *weights = close_chunk(c, last[-1].feature, &found, found.first + starts[count]);
     for (const run *r = runs; r < last; r++)
@@ -252,7 +253,7 @@ static void copy_feature(call *c, uint32_t feature) {
     chunk found;
     for (found.first = begin; found.first < end; found.first += CHUNK_IDS) {
         uint32_t count = eb_lesser(end - found.first, CHUNK_IDS);
-        bool has_unseen = find_rows(c, feature, found.first, found.first + count, &found);
+        bool has_unseen = find_rows(c, feature, found.first, found.first + count, &found).unseen;
         close_chunk(c, feature, &found, found.first + count);
         eb_matrix out = eb_corner(c->output, found.first, 0), rest = eb_corner(c->output, 0, table->dim);
         c->kernels->copy(table, found.rows, count, &out);

@@ -7,7 +7,7 @@
 #include "kernels/serving.h"
 
 /* The kernels prefetch a row at most this many ids before they read it. */
-#define EB_MOST_ROWS_AHEAD 128U
+#define EB_MOST_ROWS_AHEAD 64U
 
 /* The address of an id's row, or one of these two. */
 typedef uintptr_t eb_found_row;
@@ -16,7 +16,7 @@ typedef uintptr_t eb_found_row;
 
 /* Why some ids of a range had no row. */
 typedef struct eb_misses {
-    bool bad, unseen;
+    bool bad, unseen, padding;
 } eb_misses;
 
 /* One of the batch's arrays, from an element that a later chunk of ids will need. */
@@ -34,6 +34,7 @@ typedef struct eb_found_bags {
     uint32_t count;
     uint32_t first_column, end_column; /* of the table; the first is even, and is column 0 of `out` */
     eb_pooling pooling;
+    bool may_lack_rows; /* else every id has a row */
     eb_matrix out;
     eb_later later_ids, later_weights; /* a sum prefetches element i of each while it adds rows[i] */
 } eb_found_bags;

@@ -75,8 +75,8 @@ EB_INLINE void prefetch_later(const eb_found_bags *bags, size_t at, bool weighte
         prefetch_line(bags->later_weights.data + at * bags->later_weights.element_bytes, false);
 }
 
-/* `weighted`, and the block's encoding and count of vectors, are constants. */
-EB_INLINE void sum_block(const eb_found_bags *given, uint32_t column, block b, bool weighted) {
+/* The two flags are constants, as are the block's encoding and its count of vectors. */
+EB_INLINE void sum_block(const eb_found_bags *given, uint32_t column, block b, bool weighted, bool may_lack_rows) {
     const eb_found_bags bags = *given; /* a copy, which the stores cannot alias */
     const size_t vector_bytes = eb_column_bytes(b.encoding, LANES), out_size = eb_dtype_size(bags.out.dtype);
     const bool is_far = (size_t)bags.table->row_count * bags.table->pitch > NEAR_TABLE_BYTES;
@@ -99,12 +99,13 @@ EB_INLINE void sum_block(const eb_found_bags *given, uint32_t column, block b, b
         while (at < end) {
             prefetch_later(&bags, at, weighted);
             float biases = -start;
-            for (size_t stop = end - at > ROWS_PER_BIAS ? at + ROWS_PER_BIAS : end; at < stop; at++) {
+            const size_t stop = end - at > ROWS_PER_BIAS ? at + ROWS_PER_BIAS : end;
+            for (; at < stop; at++) {
                 if (is_far)
                     prefetch_block(bags.rows[at + rows_ahead], b, false);
                 prefetch_block(soon[at], b, true);
                 eb_found_row row = bags.rows[at];
-                if (__builtin_expect(row <= EB_FOUND_UNSEEN, false)) {
+                if (may_lack_rows && __builtin_expect(row <= EB_FOUND_UNSEEN, false)) {
                     count--;
                     continue;
                 }
@@ -130,14 +131,17 @@ EB_INLINE void sum_block(const eb_found_bags *given, uint32_t column, block b, b
 }
 
 /* Returns the next column. A quantized row is so little work that it pays to compile the common case apart, in which
- * the block is the whole row: then every place in the row is a constant, and no load needs a mask. */
+ * the block is the whole row and every id has a row. Then each place in the row is a constant, and no load is masked.
+ */
 EB_INLINE uint32_t sum_vectors(const eb_found_bags *bags, uint32_t column, int vectors, eb_encoding encoding,
                                bool weighted) {
     const uint32_t columns = vectors * LANES;
-    if (eb_is_quantized(encoding) && bags->table->dim == columns && bags->end_column - column == columns)
-        sum_block(bags, 0, block_at(0, vectors, columns, columns, encoding), weighted);
+    if (eb_is_quantized(encoding) && bags->table->dim == columns && bags->end_column - column == columns &&
+        !bags->may_lack_rows)
+        sum_block(bags, 0, block_at(0, vectors, columns, columns, encoding), weighted, false);
     else
-        sum_block(bags, column, block_at(column, vectors, bags->end_column, bags->table->dim, encoding), weighted);
+        sum_block(bags, column, block_at(column, vectors, bags->end_column, bags->table->dim, encoding), weighted,
+                  true);
     return column + columns;
 }
 
