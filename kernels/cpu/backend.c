@@ -42,9 +42,7 @@ static eb_error open_device(eb_device *device) {
     return NULL;
 }
 
-const eb_row_kernels *eb_kernels_for(const eb_model *model, const eb_table *table) {
-    if (table->dtype == EB_F64)
-        return eb_f64_kernels();
+const eb_row_kernels *eb_device_kernels(const eb_model *model) {
     switch (model->device.capability) {
 #ifdef __x86_64__
     case EB_CPU_AVX512:
@@ -55,6 +53,10 @@ const eb_row_kernels *eb_kernels_for(const eb_model *model, const eb_table *tabl
     default:
         return eb_portable_kernels();
     }
+}
+
+const eb_row_kernels *eb_kernels_for(const eb_model *model, const eb_table *table) {
+    return table->dtype == EB_F64 ? eb_f64_kernels() : eb_device_kernels(model);
 }
 
 int eb_threads_for(const eb_model *model, uint64_t elements) {

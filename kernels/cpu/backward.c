@@ -6,12 +6,17 @@
 
 /* The last short run of a window may end a chunk's length past it. */
 #define MOST_SOURCES (2 * EB_CHUNK)
+/* So many bytes of sums are still in the first-level cache when their ending reads them. */
+#define SUMS_BYTES 16384
 #define READS_WORTH_PACKING 4
 
 /* Where some occurrences' gradients lie, and what each is multiplied by. */
 typedef struct source_lists {
-    uint32_t rows[MOST_SOURCES + EB_LOOKAHEAD], columns[MOST_SOURCES + EB_LOOKAHEAD], positions[MOST_SOURCES];
-    double scales[MOST_SOURCES];
+    uint32_t rows[MOST_SOURCES], columns[MOST_SOURCES], positions[MOST_SOURCES];
+    union {
+        float f32[MOST_SOURCES];
+        double f64[MOST_SOURCES];
+    } scales; /* in the type of the sums */
     const uint32_t *winners[MOST_SOURCES];
 } source_lists;
 
@@ -31,17 +36,16 @@ static eb_sources find_sources(const eb_backward *backward, uint32_t index, cons
     eb_sources sources = {.matrix = *backward->gradient,
                           .dim = eb_segment_table(work, index)->dim,
                           .rows = lists->rows,
+                          .listed = count,
                           .limit = work->model->max_gradient,
-                          .scale_dtype = EB_F64,
+                          .scale_dtype = eb_sum_dtype(eb_segment_table(work, index)),
                           .positions = lists->positions};
-    memset(lists->rows + count, 0, EB_LOOKAHEAD * sizeof(uint32_t));
     if (backward->packed.data) {
         sources.matrix = backward->packed;
     } else if (alone) {
         sources.matrix = eb_corner(backward->gradient, 0, lookup->features[first_member].column);
     } else if (lookup->pooled) {
         sources.columns = lists->columns;
-        memset(lists->columns + count, 0, EB_LOOKAHEAD * sizeof(uint32_t));
     }
     if (!lookup->pooled || (alone && !by_position && lookup->features[first_member].pooling == EB_SUM)) {
         const uint32_t first_bag = lookup->pooled ? first_member * batch->size : 0;
@@ -56,16 +60,20 @@ static eb_sources find_sources(const eb_backward *backward, uint32_t index, cons
         lists->rows[i] = sample;
         lists->columns[i] = feature->column;
         lists->positions[i] = position;
-        lists->scales[i] = batch->weights ? eb_load_f64(batch->weights, batch->weight_dtype, position) : 1;
+        double scale = batch->weights ? eb_load_f64(batch->weights, batch->weight_dtype, position) : 1;
         lists->winners[i] = NULL;
         if (feature->pooling == EB_MEAN) {
-            lists->scales[i] /= work->counts[bag];
+            scale /= work->counts[bag];
         } else if (feature->pooling == EB_MAX) {
             lists->winners[i] = eb_winners_of(work, member, sample);
             sources.winners = lists->winners;
         }
+        if (sources.scale_dtype == EB_F64)
+            lists->scales.f64[i] = scale;
+        else
+            lists->scales.f32[i] = (float)scale;
     }
-    sources.scales = lists->scales;
+    sources.scales = &lists->scales;
     return sources;
 }
 
@@ -74,7 +82,7 @@ static eb_runs scratch_runs(const eb_workspace *work, const eb_table *table) {
     eb_dtype dtype = eb_sum_dtype(table);
     size_t stride = eb_divide_up(eb_greater(table->dim, 1), EB_MAX_LANES) * EB_MAX_LANES;
     return (eb_runs){.count =
-                         eb_lesser((uint32_t)(work->scratch_bytes / stride / eb_dtype_size(dtype)), EB_ENDING_ROWS),
+                         eb_lesser((uint32_t)eb_divide_up(SUMS_BYTES, stride * eb_dtype_size(dtype)), EB_ENDING_ROWS),
                      .out = {work->scratch + omp_get_thread_num() * work->scratch_bytes, (int64_t)stride, dtype},
                      .factor = work->model->gradient_scale};
 }
@@ -83,9 +91,10 @@ static eb_runs scratch_runs(const eb_workspace *work, const eb_table *table) {
 static void end_runs(const eb_backward *backward, uint32_t segment, const uint64_t *entries, uint32_t count,
                      bool grouped, uint32_t rank) {
     const eb_table *table = eb_segment_table(&backward->work, segment);
-    uint32_t rows[EB_CHUNK + 1], starts[EB_CHUNK + 1], lengths[EB_ENDING_ROWS], run_count = 0;
+    uint32_t rows[EB_CHUNK + 1], starts[EB_CHUNK + 1], lengths[EB_CHUNK], run_count = 0;
     for (uint32_t i = 0, previous = EB_NO_ROW; i < count; i++) {
         uint32_t row = eb_row_of(entries[i]);
+        eb_prefetch((uintptr_t)(entries + i) + EB_CHUNK * sizeof *entries, 1); /* the next window */
         rows[run_count] = row;
         starts[run_count] = i;
         run_count += row != previous || !grouped;
@@ -95,15 +104,20 @@ static void end_runs(const eb_backward *backward, uint32_t segment, const uint64
 
     source_lists lists;
     eb_sources sources = find_sources(backward, segment, entries, count, &lists);
+    for (uint32_t run = 0; run < run_count && table->scale_grad_by_freq; run++)
+        lengths[run] = starts[run + 1] - starts[run];
+    const eb_runs all = {.starts = starts,
+                         .count = run_count,
+                         .factor = backward->work.model->gradient_scale,
+                         .divisors = table->scale_grad_by_freq ? lengths : NULL};
+    if (grouped && backward->shortcut && backward->shortcut(backward, segment, &sources, &all, rows))
+        return;
     eb_runs runs = scratch_runs(&backward->work, table);
     for (uint32_t first = 0; first < run_count; first += runs.count) {
         runs.starts = starts + first;
         runs.count = eb_lesser(runs.count, run_count - first);
-        if (table->scale_grad_by_freq) {
-            for (uint32_t run = 0; run < runs.count; run++)
-                lengths[run] = runs.starts[run + 1] - runs.starts[run];
-            runs.divisors = lengths;
-        }
+        runs.divisors = all.divisors ? all.divisors + first : NULL;
+        runs.continues = first > 0;
         eb_kernels_for(backward->work.model, table)->sum(&sources, &runs);
         backward->ending(backward, segment,
                          &(eb_row_gradients){rows + first, runs.count, run_count - first, runs.out, !grouped},

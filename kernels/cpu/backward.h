@@ -14,6 +14,9 @@ struct eb_backward {
     /* Threads call this side by side, with different rows. After eb_count_rows, `rank` is the first row's place among
      * its table's distinct rows. */
     void (*ending)(const eb_backward *backward, uint32_t segment, const eb_row_gradients *sums, uint32_t rank);
+    /* If not NULL, it is offered the runs before they are summed, and returns whether it has summed and ended them. */
+    bool (*shortcut)(const eb_backward *backward, uint32_t segment, const eb_sources *sources, const eb_runs *runs,
+                     const uint32_t *rows);
     const void *context;
     eb_matrix packed; /* a thread's own copy of the gradient of the table at hand, if it has one */
 };

@@ -1,7 +1,8 @@
 /* Building and checking a batch. Later stages read only the checked copies of its offsets and ids. */
 #include "kernels/cpu/workspace.h"
 
-#define IDS_PER_TASK 16384U
+/* In offsets or in ids. */
+#define TASK_SIZE 16384U
 
 static void store_offset(void *offsets, eb_dtype dtype, size_t at, int64_t value) {
     if (dtype == EB_I64)
@@ -52,69 +53,62 @@ static void report(const eb_workspace *work, eb_fault_kind kind, uint32_t bag, i
     eb_post_fault(work->model, (eb_fault){kind, work->lookup->features[bag / size].id, bag % size, value});
 }
 
-static bool check_offsets(const eb_workspace *work, uint32_t *longest) {
-    const eb_batch batch = *work->batch;
-    uint32_t *starts = work->starts, first_bad = UINT32_MAX, most = 0;
-    starts[0] = work->bag_count > 0 ? (uint32_t)eb_load_integer(batch.offsets, batch.offset_dtype, 0) : 0;
-#pragma omp parallel for reduction(min                                                                                 \
-                                   : first_bad) reduction(max                                                          \
-                                                          : most)                                                      \
-    num_threads(eb_threads_for(work->model, work->bag_count))
+static void report_first_bad_bag(const eb_workspace *work) {
+    const eb_batch *batch = work->batch;
     for (uint32_t bag = 0; bag < work->bag_count; bag++) {
-        int64_t begin = eb_load_integer(batch.offsets, batch.offset_dtype, bag);
-        int64_t end = eb_load_integer(batch.offsets, batch.offset_dtype, bag + 1);
-        if (begin < 0 || end < begin || end > batch.index_count)
-            first_bad = eb_lesser(first_bad, bag);
-        starts[bag + 1] = (uint32_t)end;
-        most = eb_greater(most, (uint32_t)end - (uint32_t)begin);
+        int64_t begin = eb_load_integer(batch->offsets, batch->offset_dtype, bag);
+        int64_t end = eb_load_integer(batch->offsets, batch->offset_dtype, bag + 1);
+        if (eb_is_bad_bag(batch, begin, end)) {
+            report(work, EB_FAULT_OFFSET, bag, begin < 0 ? begin : end);
+            return;
+        }
     }
-    *longest = most;
-    if (first_bad == UINT32_MAX)
-        return true;
-    int64_t begin = eb_load_integer(batch.offsets, batch.offset_dtype, first_bad);
-    int64_t end = eb_load_integer(batch.offsets, batch.offset_dtype, first_bad + 1);
-    report(work, EB_FAULT_OFFSET, first_bad, begin < 0 ? begin : end);
-    return false;
 }
 
-/* Returns how many of these ids, all of one feature, are bad. */
-static uint32_t check_ids(const eb_workspace *work, const eb_feature *feature, uint32_t begin, uint32_t end) {
-    const eb_batch batch = *work->batch;
-    const uint32_t limit = eb_index_limit(&work->model->tables[feature->table]), padding = feature->padding;
-    uint32_t *rows = work->rows, bad = 0;
-    for (size_t position = begin; position < end; position++) {
-        uint64_t id = (uint64_t)eb_load_integer(batch.indices, batch.index_dtype, (int64_t)position);
-        uint32_t row = (uint32_t)id;
-        bool outside = ((uint32_t)(id >> 32) != 0) | (row >= limit);
-        rows[position] = row | (outside ? EB_NO_ROW : 0) | (row == padding ? EB_SKIPPED : 0);
-        bad += outside;
+uint32_t eb_check_offsets(const eb_workspace *work) {
+    const eb_batch *batch = work->batch;
+    const uint32_t bags = work->bag_count;
+    uint32_t longest = 0;
+    work->starts[0] = bags > 0 ? (uint32_t)eb_load_integer(batch->offsets, batch->offset_dtype, 0) : 0;
+#pragma omp parallel for reduction(max : longest) num_threads(eb_threads_for(work->model, bags))
+    for (uint32_t bag = 0; bag < bags; bag += TASK_SIZE) {
+        uint32_t end = eb_lesser(bag + TASK_SIZE, bags);
+        longest = eb_greater(longest, eb_device_kernels(work->model)->check_offsets(batch, bag, end, work->starts));
+    }
+    *work->lookup->faulted = longest == EB_BAD_BAG || (work->lookup->vetoed && *work->lookup->vetoed);
+    if (longest == EB_BAD_BAG)
+        report_first_bad_bag(work);
+    return longest;
+}
+
+uint32_t eb_check_ids(const eb_workspace *work, const eb_feature *feature, uint32_t begin, uint32_t end) {
+    const uint32_t limit = eb_index_limit(&work->model->tables[feature->table]);
+    return eb_device_kernels(work->model)->check_ids(work->batch, begin, end, limit, feature->padding, work->rows);
+}
+
+uint32_t eb_check_all_ids(const eb_workspace *work) {
+    const uint32_t first = work->starts[0], last = work->starts[work->bag_count];
+    uint32_t bad = 0;
+#pragma omp parallel for reduction(+ : bad) num_threads(eb_threads_for(work->model, last - first))
+    for (uint32_t task = first; task < last; task += TASK_SIZE) {
+        uint32_t task_end = eb_lesser(task + TASK_SIZE, last);
+        for (uint32_t begin = task, feature = eb_bag_at(work, task) / work->batch->size; begin < task_end; feature++) {
+            uint32_t end = eb_lesser(eb_feature_start(work, feature + 1), task_end);
+            bad += eb_check_ids(work, &work->lookup->features[feature], begin, end);
+            begin = end;
+        }
     }
     return bad;
 }
 
-bool eb_check_batch(const eb_workspace *work, uint32_t *longest) {
-    *work->lookup->faulted = work->lookup->vetoed && *work->lookup->vetoed;
-    if (!check_offsets(work, longest))
-        return false;
-    const uint32_t first = work->starts[0], last = work->starts[work->bag_count];
-    uint32_t bad = 0;
-#pragma omp parallel for reduction(+ : bad) num_threads(eb_threads_for(work->model, last - first))
-    for (uint32_t task = first; task < last; task += IDS_PER_TASK) {
-        uint32_t task_end = eb_lesser(task + IDS_PER_TASK, last);
-        for (uint32_t begin = task, feature = eb_bag_at(work, task) / work->batch->size; begin < task_end; feature++) {
-            uint32_t end = eb_lesser(eb_feature_start(work, feature + 1), task_end);
-            bad += check_ids(work, &work->lookup->features[feature], begin, end);
-            begin = end;
-        }
-    }
+void eb_report_bad_ids(const eb_workspace *work, uint32_t count) {
     if (work->model->skip_bad_indices) {
-        work->model->counters->skipped_indices += bad;
-    } else if (bad > 0) {
-        uint32_t position = first;
+        work->model->counters->skipped_indices += count;
+    } else if (count > 0) {
+        uint32_t position = work->starts[0];
         while (work->rows[position] != EB_NO_ROW)
             position++;
         report(work, EB_FAULT_INDEX, eb_bag_at(work, position),
                eb_load_integer(work->batch->indices, work->batch->index_dtype, position));
     }
-    return true;
 }

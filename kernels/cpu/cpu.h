@@ -9,6 +9,7 @@
 enum { EB_CPU_PORTABLE, EB_CPU_AVX2, EB_CPU_AVX512, EB_CPU_LEVELS };
 
 /* backend.c */
+const eb_row_kernels *eb_device_kernels(const eb_model *model);
 const eb_row_kernels *eb_kernels_for(const eb_model *model, const eb_table *table);
 /* How many threads this many elements of work are worth. */
 int eb_threads_for(const eb_model *model, uint64_t elements);
@@ -49,6 +50,12 @@ eb_error eb_cpu_update_approximately(const eb_lookup *lookup, const eb_batch *ba
                                      void *stream);
 eb_error eb_cpu_write_gradient(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *gradient,
                                const eb_gradient_target *host_targets, uint32_t target_count, void *stream);
+
+/* exchange_rows.c */
+struct eb_exchange_task;
+void eb_cpu_gather_rows(const eb_row_kernels *kernels, const struct eb_exchange_task *task, uint32_t begin,
+                        uint32_t end);
+void eb_cpu_sum_stretch(const eb_row_kernels *kernels, const struct eb_exchange_task *task, uint32_t stretch);
 
 /* pending.c */
 eb_error eb_cpu_accumulate(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *gradient,

@@ -1,21 +1,31 @@
 /* Two endings of the backward: the optimizer, and writing the sums out. The third is in pending.c. */
 #include "kernels/cpu/backward.h"
 
-static void report_not_finite(const eb_model *model, uint32_t count, eb_fault fault) {
+static void report_spared(const eb_model *model, uint32_t index, eb_spared_rows spared) {
+    if (spared.count == 0)
+        return;
 #pragma omp critical
     {
-        model->counters->not_finite_rows += count;
+        model->counters->not_finite_rows += spared.count;
         if (!model->skip_bad_indices)
-            eb_post_fault(model, fault);
+            eb_post_fault(model, (eb_fault){.kind = EB_FAULT_NOT_FINITE, .feature = index, .value = spared.last});
     }
 }
 
 void eb_update_rows(const eb_model *model, uint32_t index, const eb_row_gradients *gradients, double scale) {
     const eb_table *table = &model->tables[index];
-    eb_spared_rows spared = eb_kernels_for(model, table)->update(table, gradients, scale);
-    if (spared.count > 0)
-        report_not_finite(model, spared.count,
-                          (eb_fault){.kind = EB_FAULT_NOT_FINITE, .feature = index, .value = spared.last});
+    report_spared(model, index, eb_kernels_for(model, table)->update(table, gradients, scale));
+}
+
+static bool sum_and_apply(const eb_backward *backward, uint32_t segment, const eb_sources *sources, const eb_runs *runs,
+                          const uint32_t *rows) {
+    const eb_workspace *work = &backward->work;
+    const eb_table *table = eb_segment_table(work, segment);
+    eb_spared_rows spared;
+    if (!eb_kernels_for(work->model, table)->sum_and_update(sources, runs, table, rows, &spared))
+        return false;
+    report_spared(work->model, work->lookup->segments[segment].table, spared);
+    return true;
 }
 
 static void apply(const eb_backward *backward, uint32_t segment, const eb_row_gradients *sums, uint32_t rank) {
@@ -25,7 +35,8 @@ static void apply(const eb_backward *backward, uint32_t segment, const eb_row_gr
 static eb_error update(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *gradient, bool exact) {
     if (*lookup->faulted)
         return NULL;
-    eb_backward backward = {.work = eb_open_workspace(lookup, batch), .gradient = gradient, .ending = apply};
+    eb_backward backward = {
+        .work = eb_open_workspace(lookup, batch), .gradient = gradient, .ending = apply, .shortcut = sum_and_apply};
     const eb_workspace *work = &backward.work;
     eb_want_trainable(work);
     if (exact) {

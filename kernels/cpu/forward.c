@@ -1,19 +1,20 @@
 /* The forward, and the per-sample weights' gradient, which walks the same bags. A task is a stretch of bags with about
- * the same work as any other. Bags longer than EB_CHUNK are left out of those, and shared among threads afterwards. */
+ * the same work as any other. Bags longer than EB_CHUNK are left out of those, and shared among threads afterwards.
+ * A task checks its ids just before it reads their rows, while the checked copies are in the nearest cache. */
 #include "kernels/cpu/workspace.h"
 
 /* In ids and bags together. */
-#define TASK_SIZE 2048U
+#define SMALLEST_TASK 2048U
+#define IDS_PER_CHECK 8192U
+/* A table whose rows are read this many times each, in bags this long, mostly comes from a cache. */
+#define READS_THAT_HIT 16
 
-static uint32_t task_count(const eb_workspace *work) {
-    return (uint32_t)eb_divide_up(work->bag_count + work->starts[work->bag_count] - work->starts[0], TASK_SIZE);
-}
-
-static uint32_t first_bag_of(const eb_workspace *work, uint32_t task) {
+/* The first bag that has at least this many ids and bags before it. */
+static uint32_t bag_after(const eb_workspace *work, size_t items) {
     uint32_t low = 0, high = work->bag_count;
     while (low < high) {
         uint32_t middle = low + (high - low) / 2;
-        if (middle + work->starts[middle] - work->starts[0] < task * TASK_SIZE)
+        if ((size_t)middle + work->starts[middle] - work->starts[0] < items)
             low = middle + 1;
         else
             high = middle;
@@ -68,26 +69,51 @@ static eb_runs runs_of(const eb_workspace *work, const eb_matrix *output, uint32
     return runs;
 }
 
+static bool mostly_hits(const eb_workspace *work, uint32_t feature) {
+    const uint32_t reads = eb_feature_start(work, feature + 1) - eb_feature_start(work, feature);
+    const uint32_t rows = work->model->tables[work->lookup->features[feature].table].rows;
+    return reads / READS_THAT_HIT >= eb_greater(rows, work->batch->size);
+}
+
 /* The runs are in the feature of `bag`. */
 static void reduce(const eb_workspace *work, uint32_t bag, const eb_runs *runs) {
     const eb_table *table = table_of(work, bag);
     const eb_row_kernels *kernels = eb_kernels_for(work->model, table);
     eb_sources sources = sources_in(work, table);
+    sources.listed = runs->starts[runs->count];
+    const size_t id_bytes = eb_dtype_size(work->batch->index_dtype);
+    const eb_next_ids next = {(uintptr_t)work->batch->indices + IDS_PER_CHECK * id_bytes,
+                              (uintptr_t)work->rows + IDS_PER_CHECK * sizeof *work->rows, id_bytes};
+    if (mostly_hits(work, bag / work->batch->size))
+        sources.next_ids = &next;
     (feature_of(work, bag)->pooling == EB_MAX ? kernels->max : kernels->sum)(&sources, runs);
 }
 
-static void pool_short_bags(const eb_workspace *work, const eb_matrix *output, uint32_t task, bool any_long) {
-    const uint32_t size = work->batch->size, task_end = first_bag_of(work, task + 1);
-    for (uint32_t first = first_bag_of(work, task); first < task_end;) {
-        uint32_t limit = eb_lesser(task_end, (first / size + 1) * size), end = any_long ? first : limit;
+/* Pools short bags of one feature. This, and the others that check ids, return how many are bad. */
+static uint32_t pool_bags(const eb_workspace *work, const eb_matrix *output, uint32_t first, uint32_t last) {
+    const uint32_t *starts = work->starts;
+    uint32_t bad = 0;
+    for (uint32_t end = 0; first < last; first = end) {
+        end = starts[last] - starts[first] <= IDS_PER_CHECK ? last : eb_bag_at(work, starts[first] + IDS_PER_CHECK);
+        bad += eb_check_ids(work, feature_of(work, first), starts[first], starts[end]);
+        eb_runs runs = runs_of(work, output, first, end);
+        reduce(work, first, &runs);
+    }
+    return bad;
+}
+
+static uint32_t pool_short_bags(const eb_workspace *work, const eb_matrix *output, uint32_t first, uint32_t last,
+                                bool any_long) {
+    const uint32_t size = work->batch->size;
+    uint32_t bad = 0;
+    while (first < last) {
+        uint32_t limit = eb_lesser(last, (first / size + 1) * size), end = any_long ? first : limit;
         while (end < limit && !is_long(work, end))
             end++;
-        if (end > first) {
-            eb_runs runs = runs_of(work, output, first, end);
-            reduce(work, first, &runs);
-        }
+        bad += pool_bags(work, output, first, end);
         first = eb_greater(end, first + 1);
     }
+    return bad;
 }
 
 static uint32_t *chunk_winners(const eb_workspace *work, size_t partial) {
@@ -95,19 +121,21 @@ static uint32_t *chunk_winners(const eb_workspace *work, size_t partial) {
 }
 
 /* Pools the chunk of this bag that starts in positions[begin : end], if the bag is long and has one. */
-static void pool_chunk(const eb_workspace *work, uint32_t bag, uint32_t begin, uint32_t end) {
+static uint32_t pool_chunk(const eb_workspace *work, uint32_t bag, uint32_t begin, uint32_t end) {
     uint32_t bag_begin = work->starts[bag], bag_end = work->starts[bag + 1];
     uint32_t chunk = eb_next_chunk(bag_begin, eb_greater(begin, bag_begin));
     if (!is_long(work, bag) || chunk >= eb_lesser(end, bag_end))
-        return;
+        return 0;
     size_t partial = eb_partial_number(bag_begin, chunk);
     uint32_t starts[] = {chunk, eb_lesser(chunk + EB_CHUNK, bag_end)};
+    uint32_t bad = eb_check_ids(work, feature_of(work, bag), starts[0], starts[1]);
     reduce(work, bag,
            &(eb_runs){.starts = starts,
                       .count = 1,
                       .out = eb_partial(work, table_of(work, bag), partial),
                       .factor = 1,
                       .winners = chunk_winners(work, partial)});
+    return bad;
 }
 
 static void max_of_chunks(const eb_workspace *work, const eb_table *table, uint32_t begin, uint32_t end, eb_runs runs) {
@@ -134,22 +162,25 @@ static void combine_chunks(const eb_workspace *work, const eb_matrix *output, ui
         work, table_of(work, bag), work->starts[bag], work->starts[bag + 1], runs_of(work, output, bag, bag + 1));
 }
 
-static void pool(const eb_workspace *work, const eb_matrix *output, bool any_long) {
-    const uint32_t tasks = task_count(work), first = work->starts[0], last = work->starts[work->bag_count];
-#pragma omp parallel num_threads(work->threads)
+static uint32_t pool(const eb_workspace *work, const eb_matrix *output, bool any_long) {
+    const uint32_t first = work->starts[0], last = work->starts[work->bag_count];
+    const size_t items = (size_t)work->bag_count + last - first;
+    const size_t task = (size_t)eb_turn(work, (uint32_t)(items / SMALLEST_TASK)) * SMALLEST_TASK;
+    uint32_t bad = 0;
+#pragma omp parallel reduction(+ : bad) num_threads(work->threads)
     {
-#pragma omp for schedule(dynamic, eb_turn(work, tasks)) nowait
-        for (uint32_t task = 0; task < tasks; task++)
-            pool_short_bags(work, output, task, any_long);
+#pragma omp for schedule(dynamic) nowait
+        for (size_t item = 0; item < items; item += task)
+            bad += pool_short_bags(work, output, bag_after(work, item), bag_after(work, item + task), any_long);
         if (any_long) {
             /* A long bag that meets a window holds its first position or its last. */
 #pragma omp for schedule(dynamic)
             for (uint32_t begin = first; begin < last; begin += EB_CHUNK) {
                 uint32_t end = eb_lesser(begin + EB_CHUNK, last);
                 uint32_t head = eb_bag_at(work, begin), tail = eb_bag_at(work, end - 1);
-                pool_chunk(work, head, begin, end);
+                bad += pool_chunk(work, head, begin, end);
                 if (tail != head)
-                    pool_chunk(work, tail, begin, end);
+                    bad += pool_chunk(work, tail, begin, end);
             }
 #pragma omp for schedule(dynamic) nowait
             for (uint32_t begin = first; begin < last; begin += EB_CHUNK) {
@@ -159,13 +190,15 @@ static void pool(const eb_workspace *work, const eb_matrix *output, bool any_lon
             }
         }
     }
+    return bad;
 }
 
-static void copy_rows(const eb_workspace *work, const eb_matrix *output) {
+static uint32_t copy_rows(const eb_workspace *work, const eb_matrix *output) {
     const uint32_t first = work->starts[0], last = work->starts[work->bag_count], width = work->lookup->width;
     eb_zero_rows(output, 0, first, width);
     eb_zero_rows(output, last, work->batch->index_count, width);
-#pragma omp parallel for schedule(dynamic) num_threads(work->threads)
+    uint32_t bad = 0;
+#pragma omp parallel for schedule(dynamic) reduction(+ : bad) num_threads(work->threads)
     for (uint32_t task = first; task < last; task += EB_CHUNK) {
         uint32_t task_end = eb_lesser(task + EB_CHUNK, last);
         for (uint32_t begin = task, feature = eb_bag_at(work, task) / work->batch->size; begin < task_end; feature++) {
@@ -173,25 +206,26 @@ static void copy_rows(const eb_workspace *work, const eb_matrix *output) {
             const eb_table *table = &work->model->tables[work->lookup->features[feature].table];
             eb_sources sources = sources_in(work, table);
             sources.rows += begin;
+            sources.listed = end - begin;
+            bad += eb_check_ids(work, &work->lookup->features[feature], begin, end);
             eb_matrix out = eb_corner(output, begin, 0), rest = eb_corner(output, 0, table->dim);
             eb_kernels_for(work->model, table)->copy(&sources, end - begin, &out);
             eb_zero_rows(&rest, begin, end, width - table->dim);
             begin = end;
         }
     }
+    return bad;
 }
 
 eb_error eb_cpu_forward(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *output, void *stream) {
     eb_workspace work = eb_open_workspace(lookup, batch);
-    uint32_t longest;
-    if (!eb_check_batch(&work, &longest))
+    const uint32_t longest = eb_check_offsets(&work);
+    if (longest == EB_BAD_BAG)
         return NULL;
-    if (lookup->has_max_norm && !*lookup->faulted)
+    /* max_norm changes the tables, so it must know beforehand whether the batch is good. */
+    if (lookup->has_max_norm && !*lookup->faulted && (eb_check_all_ids(&work) == 0 || lookup->model->skip_bad_indices))
         eb_apply_max_norm(&work);
-    if (lookup->pooled)
-        pool(&work, output, longest > EB_CHUNK);
-    else
-        copy_rows(&work, output);
+    eb_report_bad_ids(&work, lookup->pooled ? pool(&work, output, longest > EB_CHUNK) : copy_rows(&work, output));
     return NULL;
 }
 

@@ -1,7 +1,7 @@
 #include "kernels/cpu/workspace.h"
 
-/* A thread's scratch holds a radix histogram, or some rows' sums while they are still in the first-level cache. */
-#define SCRATCH_BYTES 16384
+/* A thread's scratch holds a radix histogram, or some rows' sums. */
+#define SCRATCH_BYTES (EB_MOST_DIGITS * sizeof(uint32_t))
 
 static size_t padded(uint32_t dim) {
     return eb_divide_up(dim, EB_MAX_LANES) * EB_MAX_LANES;
@@ -29,7 +29,7 @@ static eb_workspace lay_out(const eb_lookup *lookup, eb_carver *carver) {
     work.scratch_bytes = work.row_bytes > SCRATCH_BYTES ? work.row_bytes : SCRATCH_BYTES;
 
     work.starts = eb_carve(carver, bags + 1, sizeof(uint32_t));
-    work.rows = eb_carve(carver, ids + EB_LOOKAHEAD, sizeof(uint32_t));
+    work.rows = eb_carve(carver, ids, sizeof(uint32_t));
     if (lookup->has_mean)
         work.counts = eb_carve(carver, bags, sizeof(uint32_t));
     work.partials = eb_carve(carver, chunks, work.row_bytes);

@@ -9,7 +9,7 @@
 #include "kernels/cpu/cpu.h"
 
 #define EB_CHUNK 1024U
-#define EB_DIGIT_BITS 11
+#define EB_MOST_DIGITS 16384U /* in one pass of the sort */
 
 /* One table's occurrences are entries[begin : end]. Its skipped ids follow, up to the next span's beginning. */
 typedef struct eb_span {
@@ -54,9 +54,13 @@ typedef struct eb_workspace {
 
 eb_workspace eb_open_workspace(const eb_lookup *lookup, const eb_batch *batch);
 
-/* Fills in starts and rows, sets the lookup's fault flag and reports. Gives the longest bag's length, and returns
- * false if the offsets are bad. */
-bool eb_check_batch(const eb_workspace *work, uint32_t *longest);
+/* Fills in starts, sets the lookup's fault flag and reports. Returns the longest bag's length, or EB_BAD_BAG. */
+uint32_t eb_check_offsets(const eb_workspace *work);
+/* These fill in rows, for some of one feature's ids or for the whole batch, and return how many ids are bad. */
+uint32_t eb_check_ids(const eb_workspace *work, const eb_feature *feature, uint32_t begin, uint32_t end);
+uint32_t eb_check_all_ids(const eb_workspace *work);
+/* Follows the check of every id, and takes the total. */
+void eb_report_bad_ids(const eb_workspace *work, uint32_t count);
 
 /* Lays out the wanted spans and fills in their entries, in the order of the batch or sorted by row. */
 void eb_list_occurrences(const eb_workspace *work);
@@ -74,7 +78,7 @@ EB_INLINE eb_table *eb_segment_table(const eb_workspace *work, uint32_t segment)
 
 /* How many neighbouring tasks a thread takes at a time: few enough to even out, many enough to stay on one table. */
 EB_INLINE uint32_t eb_turn(const eb_workspace *work, uint32_t tasks) {
-    return tasks / work->threads / 16 + 1;
+    return work->threads == 1 ? tasks + 1 : tasks / work->threads / 16 + 1;
 }
 
 /* Where a feature's ids start. */

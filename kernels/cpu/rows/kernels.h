@@ -2,17 +2,27 @@
 #ifndef EMBANK_KERNELS_CPU_ROWS_KERNELS_H
 #define EMBANK_KERNELS_CPU_ROWS_KERNELS_H
 
-#include "kernels/cpu/rows/sum.h"
-#include "kernels/cpu/rows/update.h"
+#include "kernels/cpu/rows/check.h"
+#include "kernels/cpu/rows/fused.h"
 
 EB_INLINE void prefetch_source(const eb_sources *sources, size_t i) {
     size_t size = eb_dtype_size(sources->matrix.dtype), bytes = sources->dim * size;
-    uint32_t row = sources->rows[i + rows_ahead(bytes)];
-    eb_prefetch((uintptr_t)sources->matrix.data + row * (sources->matrix.stride * size), bytes);
+    if (i < sources->listed)
+        eb_prefetch((uintptr_t)sources->matrix.data + sources->rows[i] * (sources->matrix.stride * size), bytes);
+}
+
+/* Prefetches the first sources from `begin`, and returns how many: a loop keeps that far ahead. */
+EB_INLINE size_t start_prefetching(const eb_sources *sources, size_t begin) {
+    size_t ahead =
+        sources->listed ? rows_ahead((size_t)sources->dim * eb_dtype_size(sources->matrix.dtype), AHEAD_BYTES) : 0;
+    for (size_t i = begin; i < begin + ahead && i < sources->listed; i++)
+        prefetch_source(sources, i);
+    return ahead;
 }
 
 static void max(const eb_sources *from, const eb_runs *runs) {
     const eb_sources sources = *from;
+    const size_t ahead = start_prefetching(&sources, runs->starts[0]);
     for (uint32_t run = 0; run < runs->count; run++) {
         for (uint32_t column = 0; column < sources.dim; column += LANES) {
             int count = lanes_from(column, sources.dim);
@@ -20,7 +30,7 @@ static void max(const eb_sources *from, const eb_runs *runs) {
             mask winner = (mask){0} - 1;
             for (uint32_t i = runs->starts[run]; i < runs->starts[run + 1]; i++) {
                 if (column == 0)
-                    prefetch_source(&sources, i);
+                    prefetch_source(&sources, i + ahead);
                 if (sources.rows[i] & EB_SKIPPED)
                     continue;
                 eb_matrix row = eb_source_row(&sources, sources.rows[i]);
@@ -41,8 +51,9 @@ static void max(const eb_sources *from, const eb_runs *runs) {
 static void copy(const eb_sources *from, uint32_t count, const eb_matrix *to) {
     const eb_sources sources = *from;
     const eb_matrix out = *to;
+    const size_t ahead = start_prefetching(&sources, 0);
     for (uint32_t i = 0; i < count; i++) {
-        prefetch_source(&sources, i);
+        prefetch_source(&sources, i + ahead);
         uint32_t row = sources.rows[i];
         eb_matrix source = row == EB_NO_ROW ? sources.matrix : eb_source_row(&sources, row & ~EB_SKIPPED);
         for (uint32_t column = 0; column < sources.dim; column += LANES) {
@@ -98,7 +109,8 @@ static void initialize(const eb_table *table, void *out, eb_init init, double va
 }
 
 const eb_row_kernels *KERNELS(void) {
-    static const eb_row_kernels kernels = {sum, max, copy, add, dot, update, initialize};
+    static const eb_row_kernels kernels = {check_offsets, check_ids,      sum,       max, copy, add, dot,
+                                           update,        sum_and_update, initialize};
     return &kernels;
 }
 

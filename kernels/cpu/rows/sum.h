@@ -4,12 +4,85 @@
 
 #include "kernels/cpu/rows/vector.h"
 
-#define RUNS_AHEAD 4
 #define BLOCK_VECTORS (LANES >= 8 ? 8 : 4)
+#define MOST_ROWS_AHEAD 128
+#define AHEAD_BYTES 16384
+/* A row from a cache comes sooner, and more rows on their way would push each other out of the first-level one. */
+#define CACHED_AHEAD_BYTES 4096
+#define IDS_PER_LINE 8
+
+/* Which options of eb_sources a loop is compiled for: none, only next_ids, only scales of the sums' type, or all. */
+typedef enum sum_options { PLAIN, CACHED, SCALED, GENERAL } sum_options;
+
+EB_INLINE sum_options options_of(const eb_sources *sources) {
+    if (sources->mapped || sources->columns || sources->winners || !isinf(sources->limit))
+        return GENERAL;
+    if (sources->scales)
+        return sources->scale_dtype == REAL_DTYPE ? SCALED : GENERAL;
+    return sources->next_ids && sources->matrix.dtype == REAL_DTYPE && LANES > 4 ? CACHED : PLAIN;
+}
 
 /* How many rows ahead to prefetch, so that about the same number of cache lines is on its way. */
-EB_INLINE uint32_t rows_ahead(size_t row_bytes) {
-    return row_bytes <= EB_CACHE_LINE ? EB_LOOKAHEAD : row_bytes <= (size_t)4 * EB_CACHE_LINE ? 16 : 8;
+EB_INLINE uint32_t rows_ahead(size_t row_bytes, size_t ahead_bytes) {
+    size_t rows = row_bytes ? ahead_bytes / row_bytes : 0;
+    return rows < 8 ? 8 : rows > MOST_ROWS_AHEAD ? MOST_ROWS_AHEAD : (uint32_t)rows;
+}
+
+/* Some columns of a list of rows, which fill `vectors` vectors. That, `dtype` and `options` are constants. The fields
+ * that every row needs are copied here, where the stores cannot alias them. */
+typedef struct column_block {
+    const eb_sources *sources;
+    eb_dtype dtype;
+    int vectors, last_lanes;
+    sum_options options;
+    uint32_t column;
+    uint32_t first_odd; /* a row from this one up is skipped, or is a guest */
+    const uint32_t *rows;
+    size_t listed;
+    const void *scales;
+    eb_next_ids next;
+    char *base;
+    size_t pitch;
+    size_t last_byte; /* of the columns, if they may reach into one more cache line than they fill; else 0 */
+} column_block;
+
+EB_INLINE column_block block_at(const eb_sources *sources, uint32_t column, eb_dtype dtype, int vectors,
+                                sum_options options) {
+    const size_t size = eb_dtype_size(dtype);
+    column_block block = {.sources = sources,
+                          .dtype = dtype,
+                          .vectors = vectors,
+                          .last_lanes = lanes_from(column + (vectors - 1) * LANES, sources->dim),
+                          .options = options,
+                          .column = column,
+                          .first_odd = sources->guests ? EB_FIRST_GUEST : EB_SKIPPED,
+                          .rows = sources->rows,
+                          .listed = sources->listed,
+                          .scales = sources->scales,
+                          .base = eb_element(&sources->matrix, 0, column),
+                          .pitch = sources->matrix.stride * size};
+    if (options == CACHED)
+        block.next = *sources->next_ids;
+    if (((uintptr_t)block.base | block.pitch) % EB_CACHE_LINE != 0)
+        block.last_byte = ((vectors - 1) * LANES + block.last_lanes) * size - 1;
+    return block;
+}
+
+EB_INLINE int lanes_in(const column_block *block, int v) {
+    return v + 1 < block->vectors ? LANES : block->last_lanes;
+}
+
+EB_INLINE size_t bytes_of(const column_block *block) {
+    return (size_t)eb_dtype_size(block->dtype) * block->vectors * LANES;
+}
+
+EB_INLINE void prefetch_columns(const column_block *block, size_t i) {
+    uintptr_t row = (uintptr_t)block->base + block->rows[i] * block->pitch;
+    if (block->options == GENERAL && block->sources->columns)
+        row += (size_t)block->sources->columns[i] * eb_dtype_size(block->dtype);
+    eb_prefetch(row, bytes_of(block));
+    if (__builtin_expect(block->last_byte != 0, 0))
+        eb_prefetch(row + block->last_byte, 1);
 }
 
 EB_INLINE vector keep_won(vector value, const uint32_t *winners, uint32_t position) {
@@ -18,102 +91,146 @@ EB_INLINE vector keep_won(vector value, const uint32_t *winners, uint32_t positi
     return (vector)((mask)value & __builtin_convertvector(won == position, mask));
 }
 
-/* `dtype`, `vectors` and `plain` (no option of eb_sources is in use) are constants. */
-EB_INLINE void sum_block(const eb_sources *from, const eb_runs *to, uint32_t column, eb_dtype dtype, int vectors,
-                         bool plain) {
-    const eb_sources sources = *from; /* copies, which the stores cannot alias */
-    const eb_runs runs = *to;
-    const size_t size = eb_dtype_size(dtype), pitch = sources.matrix.stride * size, bytes = size * vectors * LANES;
-    const size_t out_size = eb_dtype_size(runs.out.dtype);
-    const char *base = eb_element(&sources.matrix, 0, column);
-    const int last_lanes = lanes_from(column + (vectors - 1) * LANES, sources.dim);
-    const bool straddles = ((uintptr_t)base | pitch) % EB_CACHE_LINE != 0, clamps = !isinf(sources.limit);
+EB_INLINE void add_source(const column_block *block, size_t i, vector *sums) {
+    const eb_sources *sources = block->sources;
+    const size_t size = eb_dtype_size(block->dtype);
+    const bool general = block->options == GENERAL, scaled = general || block->options == SCALED;
+    const char *row = block->base + block->rows[i] * block->pitch;
+    if (__builtin_expect(block->rows[i] >= block->first_odd, 0) || (general && sources->mapped)) {
+        if (block->rows[i] & EB_SKIPPED)
+            return;
+        row = (const char *)eb_source_row(sources, block->rows[i]).data + block->column * size;
+    }
+    if (general && sources->columns)
+        row += sources->columns[i] * size;
+    real scale = 1;
+    if (scaled && block->scales)
+        scale = TYPED(eb_load)(block->scales, general ? sources->scale_dtype : REAL_DTYPE, (int64_t)i);
+    const uint32_t *winners = general && sources->winners ? sources->winners[i] : NULL;
+    UNROLLED for (int v = 0; v < block->vectors; v++) {
+        vector value = load(row + size * v * LANES, block->dtype, lanes_in(block, v));
+        if (general && !isinf(sources->limit))
+            value = clamp(value, (real)sources->limit);
+        if (winners)
+            value = keep_won(value, winners + block->column + (size_t)v * LANES, sources->positions[i]);
+        sums[v] += scaled ? value * scale : value;
+    }
+}
 
-    for (uint32_t run = 0; run < runs.count; run++) {
-        eb_prefetch((uintptr_t)runs.out.data + ((run + RUNS_AHEAD) * runs.out.stride + column) * out_size,
-                    out_size * vectors * LANES);
+/* Sums the sources from `begin` to `end`, and prefetches those `ahead` of each. */
+EB_INLINE void sum_run(const column_block *block, size_t begin, size_t end, size_t ahead, vector *sums) {
+    UNROLLED for (int v = 0; v < block->vectors; v++) sums[v] = (vector){0};
+    for (size_t i = begin; i < end; i++) {
+        if (__builtin_expect(i + ahead < block->listed, 1))
+            prefetch_columns(block, i + ahead);
+        if (block->options == CACHED && i % IDS_PER_LINE == 0) {
+            __builtin_prefetch((const void *)(block->next.ids + i * block->next.id_bytes), 0, 2);
+            __builtin_prefetch((const void *)(block->next.checked + i * sizeof(uint32_t)), 0, 2);
+        }
+        add_source(block, i, sums);
+    }
+}
+
+EB_INLINE void rescale_sums(const eb_runs *runs, size_t run, int vectors, vector *sums) {
+    UNROLLED for (int v = 0; v < vectors; v++) sums[v] *= (real)runs->factor;
+    if (runs->divisors && runs->divisors[run] > 1) {
+        UNROLLED for (int v = 0; v < vectors; v++) sums[v] /= (real)runs->divisors[run];
+    }
+}
+
+EB_INLINE void store_sums(const column_block *block, char *out, eb_dtype dtype, const vector *sums) {
+    UNROLLED for (int v = 0; v < block->vectors; v++)
+        store(out + (size_t)eb_dtype_size(dtype) * v * LANES, dtype, lanes_in(block, v), sums[v]);
+}
+
+static __attribute__((noinline)) void store_converted(char *out, eb_dtype dtype, const vector *sums, uint32_t columns) {
+    for (uint32_t column = 0; column < columns; column += LANES)
+        store(out + (size_t)eb_dtype_size(dtype) * column, dtype, lanes_from(column, columns), sums[column / LANES]);
+}
+
+EB_INLINE void sum_block(const column_block block, const eb_runs *runs) {
+    const uint32_t *starts = runs->starts;
+    const eb_dtype out_dtype = runs->out.dtype;
+    const size_t count = runs->count, out_pitch = runs->out.stride * eb_dtype_size(out_dtype);
+    const size_t ahead = rows_ahead(bytes_of(&block), block.options == CACHED ? CACHED_AHEAD_BYTES : AHEAD_BYTES);
+    const size_t sources = starts[count] - starts[0];
+    /* The output is prefetched about as many sources ahead as the rows are. */
+    const size_t out_ahead = (ahead * count / (sources > count ? sources : count + 1) + 2) * out_pitch;
+    const bool rescales = runs->factor != 1 || runs->divisors;
+    char *out = eb_element(&runs->out, 0, block.column);
+    for (size_t i = starts[0]; i < starts[0] + ahead && i < block.listed && !runs->continues; i++)
+        prefetch_columns(&block, i);
+    for (size_t run = 0; run < count; run++, out += out_pitch) {
         vector sums[BLOCK_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) sums[v] = (vector){0};
-        for (size_t i = runs.starts[run], end = runs.starts[run + 1]; i < end; i++) {
-            size_t ahead = i + rows_ahead(bytes);
-            uintptr_t next = (uintptr_t)base + sources.rows[ahead] * pitch;
-            if (!plain && sources.columns)
-                next += sources.columns[ahead] * size;
-            eb_prefetch(next, bytes);
-            if (straddles)
-                eb_prefetch(next + bytes - (LANES - last_lanes) * size - 1, 1);
-
-            if (sources.rows[i] & EB_SKIPPED)
-                continue;
-            const char *row = base + sources.rows[i] * pitch;
-            if ((!plain && sources.mapped) || eb_source_is_guest(&sources, sources.rows[i]))
-                row = (const char *)eb_source_row(&sources, sources.rows[i]).data + column * size;
-            if (!plain && sources.columns)
-                row += sources.columns[i] * size;
-            real scale = !plain && sources.scales ? TYPED(eb_load)(sources.scales, sources.scale_dtype, (int64_t)i) : 1;
-            const uint32_t *winners = !plain && sources.winners ? sources.winners[i] : NULL;
-            UNROLLED for (int v = 0; v < vectors; v++) {
-                vector value = load(row + size * v * LANES, dtype, v + 1 < vectors ? LANES : last_lanes);
-                if (!plain && clamps)
-                    value = clamp(value, (real)sources.limit);
-                if (winners)
-                    value = keep_won(value, winners + column + (size_t)v * LANES, sources.positions[i]);
-                sums[v] += plain ? value : value * scale;
-            }
+        sum_run(&block, starts[run], starts[run + 1], ahead, sums);
+        if (__builtin_expect(rescales, 0))
+            rescale_sums(runs, run, block.vectors, sums);
+        if (out_dtype == REAL_DTYPE) {
+            eb_prefetch((uintptr_t)out + out_ahead, sizeof(vector) * block.vectors);
+            store_sums(&block, out, REAL_DTYPE, sums);
+            continue;
         }
-        if (runs.factor != 1) {
-            UNROLLED for (int v = 0; v < vectors; v++) sums[v] *= (real)runs.factor;
-        }
-        if (runs.divisors && runs.divisors[run] > 1) {
-            UNROLLED for (int v = 0; v < vectors; v++) sums[v] /= (real)runs.divisors[run];
-        }
-        char *out = eb_element(&runs.out, run, column);
-        if (runs.out.dtype == REAL_DTYPE) {
-            UNROLLED for (int v = 0; v < vectors; v++)
-                store_reals(out + sizeof(vector) * v, v + 1 < vectors ? LANES : last_lanes, sums[v]);
+        eb_prefetch((uintptr_t)out + out_ahead, sizeof(uint16_t) * LANES * block.vectors);
+        if (block.dtype == EB_F16 && out_dtype == EB_F16 && block.options == PLAIN) {
+            store_sums(&block, out, EB_F16, sums);
         } else {
             vector spilled[BLOCK_VECTORS];
-            UNROLLED for (int v = 0; v < vectors; v++) spilled[v] = sums[v];
-            _Pragma("GCC unroll 1") for (int v = 0; v < vectors; v++)
-                store(out + out_size * v * LANES, runs.out.dtype, v + 1 < vectors ? LANES : last_lanes, spilled[v]);
+            UNROLLED for (int v = 0; v < block.vectors; v++) spilled[v] = sums[v];
+            store_converted(out, out_dtype, spilled, (block.vectors - 1) * LANES + block.last_lanes);
         }
     }
 }
 
 /* Takes the widest block that the remaining columns fill, again and again. */
-EB_INLINE void sum_blocks(const eb_sources *sources, const eb_runs *runs, eb_dtype dtype, bool plain) {
+EB_INLINE void sum_blocks(const eb_sources *sources, const eb_runs *runs, eb_dtype dtype, sum_options options) {
     for (uint32_t column = 0; column < sources->dim;) {
         uint32_t left = (sources->dim - column + LANES - 1) / LANES;
         if (left >= 8 && BLOCK_VECTORS == 8) {
-            sum_block(sources, runs, column, dtype, BLOCK_VECTORS, plain);
+            sum_block(block_at(sources, column, dtype, BLOCK_VECTORS, options), runs);
             column += 8 * LANES;
         } else if (left >= 4) {
-            sum_block(sources, runs, column, dtype, 4, plain);
+            sum_block(block_at(sources, column, dtype, 4, options), runs);
             column += 4 * LANES;
         } else if (left >= 2) {
-            sum_block(sources, runs, column, dtype, 2, plain);
+            sum_block(block_at(sources, column, dtype, 2, options), runs);
             column += 2 * LANES;
         } else {
-            sum_block(sources, runs, column, dtype, 1, plain);
+            sum_block(block_at(sources, column, dtype, 1, options), runs);
             column += LANES;
         }
     }
 }
 
+/* Each is a function of its own because, in one with all their loops, the compiler keeps counters on the stack. */
+#define DEFINE_SUM(name, dtype, options)                                                                               \
+    static __attribute__((noinline, unused)) void name(const eb_sources *sources, const eb_runs *runs) {               \
+        sum_blocks(sources, runs, dtype, options);                                                                     \
+    }
+DEFINE_SUM(sum_reals, REAL_DTYPE, PLAIN)
+DEFINE_SUM(sum_cached_reals, REAL_DTYPE, CACHED)
+DEFINE_SUM(sum_f16, EB_F16, PLAIN)
+DEFINE_SUM(sum_bf16, EB_BF16, PLAIN)
+DEFINE_SUM(sum_scaled_reals, REAL_DTYPE, SCALED)
+DEFINE_SUM(sum_any_reals, REAL_DTYPE, GENERAL)
+DEFINE_SUM(sum_any, sources->matrix.dtype, GENERAL)
+
 static void sum(const eb_sources *sources, const eb_runs *runs) {
-    eb_dtype dtype = sources->matrix.dtype;
-    bool plain =
-        !sources->mapped && !sources->columns && !sources->scales && !sources->winners && isinf(sources->limit);
-    if (plain && dtype == REAL_DTYPE)
-        sum_blocks(sources, runs, REAL_DTYPE, true);
-    else if (plain && dtype == EB_F16 && LANES > 4)
-        sum_blocks(sources, runs, EB_F16, true);
-    else if (plain && dtype == EB_BF16 && LANES > 4)
-        sum_blocks(sources, runs, EB_BF16, true);
+    const eb_dtype dtype = sources->matrix.dtype;
+    const sum_options options = options_of(sources);
+    if (dtype == REAL_DTYPE && options == PLAIN)
+        sum_reals(sources, runs);
+    else if (options == CACHED)
+        sum_cached_reals(sources, runs);
+    else if (dtype == REAL_DTYPE && options == SCALED && LANES > 4)
+        sum_scaled_reals(sources, runs);
     else if (dtype == REAL_DTYPE)
-        sum_blocks(sources, runs, REAL_DTYPE, false);
+        sum_any_reals(sources, runs);
+    else if (dtype == EB_F16 && options == PLAIN && LANES > 4)
+        sum_f16(sources, runs);
+    else if (dtype == EB_BF16 && options == PLAIN && LANES > 4)
+        sum_bf16(sources, runs);
     else
-        sum_blocks(sources, runs, dtype, false);
+        sum_any(sources, runs);
 }
 
 #endif

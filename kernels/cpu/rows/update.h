@@ -23,6 +23,14 @@ typedef struct new_values {
     vector weight, first, second;
 } new_values;
 
+EB_INLINE row_update begin_rows(const eb_table *table, double scale) {
+    return (row_update){.constants = TYPED(eb_begin_update)(&table->optimizer, table->lr, table->steps + 1),
+                        .scale = (real)scale,
+                        .decays = table->optimizer.l2_decay != 0,
+                        .stochastic = table->optimizer.stochastic_rounding,
+                        .first_column = table->first_column};
+}
+
 EB_INLINE void store_stochastically(void *to, eb_dtype dtype, int count, vector value, uint32_t key, uint32_t column) {
     words halves = {0};
     if (dtype == EB_F16) {
@@ -70,9 +78,9 @@ EB_INLINE real sum_of_squares(const row_update *row, eb_dtype dtype, uint32_t di
 
 /* Returns zeros, with a NaN in each lane where a new value is not finite. */
 EB_INLINE vector compute(const row_update *row, eb_rule rule, eb_dtype dtype, uint32_t column, int count,
-                         new_values *out) {
+                         vector gradient, new_values *out) {
     const TYPED(eb_update) *constants = &row->constants;
-    vector gradient = gradient_at(row, dtype, column, count), rate = row->rate - (vector){0};
+    vector rate = row->rate - (vector){0};
     vector weight = load(row->weights + (size_t)column * eb_dtype_size(dtype), dtype, count);
     vector first = eb_has_first(rule) ? load(row->first + column, REAL_DTYPE, count) : gradient, second = {0};
     if (eb_has_second_per_element(rule))
@@ -138,10 +146,10 @@ EB_INLINE bool update_row(const row_update *row, eb_rule rule, eb_dtype dtype, u
             const uint32_t whole = columns / LANES, last = begin + whole * LANES;
             const int rest = (int)(columns % LANES);
             vector flaws = {0};
-            for (uint32_t v = 0; v < whole; v++)
-                flaws += compute(row, rule, dtype, begin + v * LANES, LANES, &staged[v]);
+            for (uint32_t v = 0, column = begin; v < whole; v++, column += LANES)
+                flaws += compute(row, rule, dtype, column, LANES, gradient_at(row, dtype, column, LANES), &staged[v]);
             if (rest)
-                flaws += compute(row, rule, dtype, last, rest, &staged[whole]);
+                flaws += compute(row, rule, dtype, last, rest, gradient_at(row, dtype, last, rest), &staged[whole]);
             if (has_nan(flaws))
                 return false;
             for (uint32_t v = 0; storing && v < whole; v++)
@@ -177,20 +185,25 @@ EB_INLINE real *row_state(const eb_table *table, uint32_t row) {
     return (real *)table->second + row * table->second_stride;
 }
 
-/* Computes the new row-wise state of up to LANES rows, and gives their rates: one square root serves them all. A state
- * that is not finite gives a rate of NaN, which fails its row. */
-EB_INLINE vector rowwise_rates(row_update *row, const eb_table *table, eb_dtype dtype, const eb_row_gradients *list,
-                               uint32_t first, uint32_t count, real seconds[LANES]) {
+/* Computes the new row-wise state of LANES rows from the sums of their gradients' squares, and their rates: one square
+ * root serves them all. A state that is not finite gives a rate of NaN, which fails its row. */
+EB_INLINE void next_rates(const row_update *row, uint32_t dim, const real *squares, const real *old_states,
+                          real *new_states, real *rates) {
+    EACH_LANE {
+        new_states[lane] = TYPED(eb_next_second)(&row->constants, old_states[lane], squares[lane] / (real)dim);
+        rates[lane] = TYPED(eb_rate)(&row->constants, new_states[lane]) + new_states[lane] * 0;
+    }
+}
+
+EB_INLINE void rowwise_rates(row_update *row, const eb_table *table, eb_dtype dtype, const eb_row_gradients *list,
+                             uint32_t first, uint32_t count, real *new_states, real *rates) {
+    real squares[LANES] = {0}, old_states[LANES] = {0};
     for (uint32_t i = 0; i < count; i++) {
         point_at(row, table, dtype, list, first + i);
-        real square = sum_of_squares(row, dtype, table->dim) / (real)table->dim;
-        seconds[i] = TYPED(eb_next_second)(&row->constants, *row_state(table, list->rows[first + i]), square);
+        squares[i] = sum_of_squares(row, dtype, table->dim);
+        old_states[i] = *row_state(table, list->rows[first + i]);
     }
-    vector rates = {0};
-    EACH_LANE {
-        rates[lane] = TYPED(eb_rate)(&row->constants, seconds[lane]) + seconds[lane] * 0;
-    }
-    return rates;
+    next_rates(row, table->dim, squares, old_states, new_states, rates);
 }
 
 EB_INLINE eb_spared_rows update_rows(const eb_table *original, const eb_row_gradients *gradients, double scale,
@@ -198,11 +211,7 @@ EB_INLINE eb_spared_rows update_rows(const eb_table *original, const eb_row_grad
     const eb_table table = *original; /* copies, which the stores cannot alias */
     const eb_row_gradients list = *gradients;
     const uint64_t step_key = eb_step_key(table.key, table.steps + 1);
-    row_update row = {.constants = TYPED(eb_begin_update)(&table.optimizer, table.lr, table.steps + 1),
-                      .scale = (real)scale,
-                      .decays = table.optimizer.l2_decay != 0,
-                      .stochastic = table.optimizer.stochastic_rounding,
-                      .first_column = table.first_column};
+    row_update row = begin_rows(&table, scale);
     /* A row's rate depends on its state, which an earlier occurrence of the row may be about to change. */
     const uint32_t together = list.may_repeat ? 1 : LANES;
     eb_spared_rows spared = {0};
@@ -211,16 +220,16 @@ EB_INLINE eb_spared_rows update_rows(const eb_table *original, const eb_row_grad
         prefetch_row(&table, rule, dtype, list.rows[i]);
     for (uint32_t first = 0; first < list.count; first += together) {
         const uint32_t count = list.count - first < together ? list.count - first : together;
-        real seconds[LANES] = {0};
-        vector rates = eb_is_rowwise(rule) ? rowwise_rates(&row, &table, dtype, &list, first, count, seconds)
-                                           : row.constants.lr - (vector){0};
+        real seconds[LANES], rates[LANES];
+        if (eb_is_rowwise(rule))
+            rowwise_rates(&row, &table, dtype, &list, first, count, seconds, rates);
         for (uint32_t i = first; i < first + count; i++) {
             if (i + UPDATE_AHEAD < list.listed)
                 prefetch_row(&table, rule, dtype, list.rows[i + UPDATE_AHEAD]);
             int64_t place = point_at(&row, &table, dtype, &list, i);
             eb_prefetch((uintptr_t)row.gradient + UPDATE_AHEAD * list.values.stride * sizeof(real),
                         table.dim * sizeof(real));
-            row.rate = rates[i - first];
+            row.rate = eb_is_rowwise(rule) ? rates[i - first] : row.constants.lr;
             row.key = eb_noise_key(&table, step_key, list.rows[i]);
             if (eb_has_first(rule))
                 row.first = (real *)table.first + place * table.first_stride;
