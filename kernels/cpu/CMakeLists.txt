@@ -9,8 +9,8 @@ endif()
 set_property(SOURCE ${row_kernels} TARGET_DIRECTORY embank APPEND PROPERTY COMPILE_OPTIONS -fno-math-errno
              -fno-trapping-math -ffp-contract=off)
 
-target_sources(embank PRIVATE backend.c backward.c batch.c cache.c endings.c exchange.c forward.c free_memory.c group.c keys.c
-               max_norm.c memory.c pending.c workspace.c ${row_kernels})
+target_sources(embank PRIVATE backend.c backward.c batch.c cache.c endings.c exchange.c exchange_rows.c forward.c
+               free_memory.c group.c keys.c max_norm.c memory.c pending.c workspace.c ${row_kernels})
 target_sources(embank PRIVATE serving/lookup.c serving/serving.c)
 # These fill in an interface whose streams, events and kinds of memory mean nothing on the CPU.
 set_property(SOURCE backend.c batch.c cache.c endings.c forward.c keys.c memory.c pending.c serving/serving.c

@@ -28,14 +28,26 @@ static void take_range(const eb_exchange_task *shared, uint64_t begin, uint64_t 
         eb_take_action(task.action, task.theirs.dtype == EB_F64, &task, item, &cursor);
 }
 
+static void take_part(const eb_model *model, const eb_exchange_task *task, uint64_t part, uint64_t parts) {
+    const eb_row_kernels *kernels = task->theirs.dtype == EB_F64 ? eb_f64_kernels() : eb_device_kernels(model);
+    if (task->action == EB_GATHER_ROWS) {
+        const uint64_t ids = task->routing.batch.index_count;
+        eb_cpu_gather_rows(kernels, task, (uint32_t)(ids * part / parts), (uint32_t)(ids * (part + 1) / parts));
+    } else if (task->action == EB_SUM_GRADIENTS) {
+        const uint64_t stretches = eb_divide_up(task->count, task->sum.stretch);
+        for (uint64_t stretch = stretches * part / parts; stretch < stretches * (part + 1) / parts; stretch++)
+            eb_cpu_sum_stretch(kernels, task, (uint32_t)stretch);
+    } else {
+        take_range(task, task->items * part / parts, task->items * (part + 1) / parts);
+    }
+}
+
 static eb_error run(const eb_device *device, const eb_exchange_task *task, void *stream) {
     (void)stream;
-    const uint64_t items = (uint64_t)task->items;
-#pragma omp parallel num_threads(eb_threads_for(&(eb_model){.device = *device}, items *ELEMENTS_PER_ITEM))
-    {
-        const uint64_t threads = (uint64_t)omp_get_num_threads(), thread = (uint64_t)omp_get_thread_num();
-        take_range(task, items * thread / threads, items * (thread + 1) / threads);
-    }
+    const eb_model model = {.device = *device};
+    const int threads = eb_threads_for(&model, (uint64_t)task->items * ELEMENTS_PER_ITEM);
+#pragma omp parallel num_threads(threads)
+    take_part(&model, task, (uint64_t)omp_get_thread_num(), (uint64_t)omp_get_num_threads());
     return NULL;
 }
 
