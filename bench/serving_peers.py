@@ -5,76 +5,74 @@ On the CPU it is PyTorch's quantized operators, one call for each feature, and b
 Embank fills one output again and again, which spares it the page faults of a large new one; PyTorch's outputs are
 small enough for malloc to reuse.
 
-Writing the exports takes most of the time, so all are written first, several at once. At full size the first seven
-standard workloads need 65 GB in `--folder`.
+At full size the exports of the first seven standard workloads take 65 GB, in `--folder` and again on a GPU.
 """
 
 import argparse
 import dataclasses
 import importlib
-import itertools
-import shutil
 import statistics
 import tempfile
+import zlib
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import repeated_export
 import torch
 from safetensors.torch import load_file
 from stopwatch import gpu_us, host_us_in_turns
 from workload import BATCHES, Batch, Workload, load, make_batch
 
-import embank
 from embank.serving import ServingBank
 
 Call = Callable[[int], Any]
 
 CPU_IDS = 2_000_000  # in all of the batches that take turns, so that small ones do not stay in the caches
-MOST_EXPORTS = 4
 FBGEMM = "fbgemm_gpu.split_table_batched_embeddings_ops_inference"
-LOOK_UP = {"int8": "embedding_bag_byte_rowwise_offsets", "int4": "embedding_bag_4bit_rowwise_offsets"}
-MOST_ERROR = {"int8": 0.01, "int4": 0.15}  # against the exporting bank, as a share of the output's norm
+# The size of a write decides the size of the system's cached pages, so the CPU's are as large as an export's own.
+WRITE_BYTES = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
-class Exported(NamedTuple):
+class Served(NamedTuple):
     workload: Workload
     dtype: str
     folder: Path
-    batch: Batch
-    output: torch.Tensor  # of the exporting bank, for that batch
-
-
-def make_bank(workload: Workload, device: str) -> embank.EmbeddingBank:
-    if any(feature.pooling != "sum" or feature.padding_idx is not None for feature in workload.features):
-        raise SystemExit(f"{workload.name}: the peers are timed only on sums with no padding")
-    tables = [
-        embank.Table(f"t{t}", table.rows, table.dim, dtype="f16", init={"uniform": 1})
-        for t, table in enumerate(workload.tables)
-    ]
-    features = [embank.Feature(f"f{f}", f"t{feature.table}") for f, feature in enumerate(workload.features)]
-    return embank.EmbeddingBank(tables, features, device=device)
+    bank: ServingBank
 
 
 def resized(workload: Workload, size: int) -> Workload:
     return dataclasses.replace(workload, batch_size=size or workload.batch_size, index_dtype=torch.int32)
 
 
-def export(workload: Workload, dtype: str, folder: Path, device: str) -> Exported:
-    bank = make_bank(workload, device)
-    bank.export(folder, dtype=dtype)
-    batch = make_batch(resized(workload, 16), torch.Generator(device).manual_seed(1))
-    with torch.no_grad():
-        return Exported(workload, dtype, folder, batch, bank(*batch).float())
+def elements(workload: Workload) -> int:
+    return sum(table.rows * table.dim for table in workload.tables)
 
 
-def open_checked(exported: Exported, device: str) -> ServingBank:
-    served = ServingBank(exported.folder, device, output_dtype="f16" if device == "cuda" else "f32")
-    error = (served(*exported.batch) - exported.output).norm() / exported.output.norm()
-    if not error <= MOST_ERROR[exported.dtype]:
-        raise SystemExit(f"{exported.workload.name}: the {exported.dtype} export differs from its bank by {error:.3f}")
-    return served
+def export(workload: Workload, dtype: str, parent: Path, device: str) -> Path:
+    if any(feature.pooling != "sum" or feature.padding_idx is not None for feature in workload.features):
+        raise SystemExit(f"{workload.name}: the peers are timed only on sums with no padding")
+    shapes = zlib.crc32(repr((workload.tables, workload.features)).encode())
+    folder = parent / f"{workload.name}-{dtype}-{device}-{shapes:08x}"
+    if not (folder / "manifest.json").exists():
+        repeated_export.write(workload, dtype, folder, WRITE_BYTES[device])
+    return folder
+
+
+def serve(workload: Workload, dtype: str, parent: Path, device: str) -> Served:
+    folder = export(workload, dtype, parent, device)
+    return Served(
+        workload, dtype, folder, ServingBank(folder, device, output_dtype="f16" if device == "cuda" else "f32")
+    )
+
+
+def check(served: Served) -> None:
+    batch = make_batch(resized(served.workload, 16), torch.Generator().manual_seed(1))
+    ids, offsets, weights = (None if part is None else part.to(served.bank.device) for part in batch)
+    output = served.bank(ids, offsets, weights)
+    wanted = repeated_export.expected_output(served.workload, served.dtype, batch)
+    torch.testing.assert_close(output.cpu().float(), wanted, rtol=2e-3, atol=1e-3)
 
 
 def draw_batches(workload: Workload, device: str) -> list[Batch]:
@@ -117,7 +115,7 @@ def fbgemm_peer(workload: Workload, dtype: str) -> Callable[[list[Batch]], Call]
 
 def pytorch_peer(workload: Workload, dtype: str, export: Path) -> Callable[[list[Batch]], Call]:
     """It reads copies of the exported rows. Batches are split by feature beforehand, and outputs are not joined."""
-    look_up = getattr(torch.ops.quantized, LOOK_UP[dtype]).default
+    look_up = getattr(torch.ops.quantized, f"{repeated_export.OPERATORS[dtype]}_rowwise_offsets").default
     stored = {name: rows for file in export.glob("*.safetensors") for name, rows in load_file(file).items()}
     packed = [stored[f"t{t}.weight"].clone() for t in range(len(workload.tables))]
 
@@ -154,75 +152,52 @@ def compare_batches(served: ServingBank, peer: Call, batches: list[Batch]) -> tu
     return other.median_us / own.median_us, " ".join(f"{us:10.1f}" for us in (*own, *other))
 
 
-def compare(exported: Exported, served: ServingBank, sizes: list[int]) -> list[float]:
-    """Prints a row for each batch size, and returns the speed-ups."""
-    workload, dtype, device, ratios = exported.workload, exported.dtype, served.device.partition(":")[0], []
-    peer = fbgemm_peer(workload, dtype) if device == "cuda" else pytorch_peer(workload, dtype, exported.folder)
-    for sized in (resized(workload, size) for size in sizes):
-        batches = draw_batches(sized, device)
-        ratio, times = compare_batches(served, peer(batches), batches)
-        print(f"{workload.name:12} {dtype} {sized.batch_size:6} {times} {ratio:9.2f}", flush=True)
-        ratios.append(ratio)
+def compare(served: Served, batches: dict[int, list[Batch]]) -> dict[tuple[str, int], float]:
+    """Prints a row for each batch size, and returns the speed-ups. It closes the bank, to make room for later peers."""
+    workload, dtype, folder, bank = served
+    check(served)
+    peer = pytorch_peer(workload, dtype, folder) if bank.device == "cpu" else fbgemm_peer(workload, dtype)
+    ratios = {}
+    with bank:
+        for size, drawn in batches.items():
+            ratio, times = compare_batches(bank, peer(drawn), drawn)
+            print(f"{workload.name:12} {dtype} {size or workload.batch_size:6} {times} {ratio:9.2f}", flush=True)
+            ratios[dtype, size] = ratio
     return ratios
 
 
-def bank_bytes(workload: Workload) -> int:
-    return 2 * sum(table.rows * table.dim for table in workload.tables)
-
-
-def export_all(folder: Path, options: argparse.Namespace) -> list[Exported]:
-    """Each export has a bank of its own. The largest start first, as many at once as the device has room for."""
-    workloads = [load(path, options.max_rows) for path in options.configs]
-    wanted = list(itertools.product(workloads, options.dtypes))
-    room = 0.9 * torch.cuda.mem_get_info()[0] if options.device == "cuda" else 0
-    jobs: dict[int, Future[Exported]] = {}
-    running: dict[Future[Exported], int] = {}  # with the bytes of each one's bank
-    with ThreadPoolExecutor(MOST_EXPORTS) as pool:
-        for i in sorted(range(len(wanted)), key=lambda i: -bank_bytes(wanted[i][0])):
-            while running and sum(running.values()) + bank_bytes(wanted[i][0]) > room:
-                for job in wait(running, return_when=FIRST_COMPLETED).done:
-                    del running[job]
-            jobs[i] = pool.submit(export, *wanted[i], folder / str(i), options.device)
-            running[jobs[i]] = bank_bytes(wanted[i][0])
-    return [jobs[i].result() for i in sorted(jobs)]
-
-
-def compare_all(exports: list[Exported], options: argparse.Namespace) -> None:
-    torch.cuda.empty_cache()
+def compare_all(parent: Path, options: argparse.Namespace) -> None:
+    """Writing and opening take most of the time, so they all run at once. The smallest workload is timed first."""
+    workloads = sorted((load(path, options.max_rows) for path in dict.fromkeys(options.configs)), key=elements)
+    with ThreadPoolExecutor(len(workloads) * len(options.dtypes)) as pool:
+        jobs = [[pool.submit(serve, w, dtype, parent, options.device) for dtype in options.dtypes] for w in workloads]
+        if options.device == "cuda":
+            importlib.import_module(FBGEMM)  # which takes seconds
+    torch.set_num_threads(1)
     results = []
-    with ThreadPoolExecutor() as pool:
-        banks = list(pool.map(lambda exported: open_checked(exported, options.device), exports))
-        if options.device == "cuda":  # it has copied the rows, and removing this much takes seconds
-            pool.map(shutil.rmtree, [exported.folder for exported in exports])
-        for exported, served in zip(exports, banks, strict=True):
-            with served:
-                results.append(compare(exported, served, options.batch_sizes))
-    for size, ratios in zip(options.batch_sizes, zip(*results, strict=True), strict=True):
-        mean = statistics.geometric_mean(ratios)
-        print(f"Geometric mean, {exports[0].dtype}, batches of {size or 'the standard size'}: {mean:.2f}")
+    for workload, of_workload in zip(workloads, jobs, strict=True):
+        batches = {size: draw_batches(resized(workload, size), options.device) for size in options.batch_sizes}
+        results.append({key: ratio for job in of_workload for key, ratio in compare(job.result(), batches).items()})
+    for dtype, size in results[0]:
+        mean = statistics.geometric_mean(result[dtype, size] for result in results)
+        print(f"Geometric mean, {dtype}, batches of {size or 'the standard size'}: {mean:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", nargs="+", type=Path, metavar="CONFIG.json")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--dtypes", nargs="+", choices=list(LOOK_UP), default=list(LOOK_UP))
+    parser.add_argument("--dtypes", nargs="+", choices=list(repeated_export.OPERATORS), default=["int8", "int4"])
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[0, 64], help="0 is the workload's own")
     parser.add_argument("--max-rows", type=int, help="shrink larger tables to this many rows")
-    parser.add_argument("--folder", help="where the exports go for a while; by default the temporary folder")
+    parser.add_argument("--folder", type=Path, help="keeps the exports for later runs; by default they are temporary")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     titles = ["Embank us", "FBGEMM us"] if on_gpu else ["Embank us", "p99", "PyTorch us", "p99"]
     print(f"Device: {torch.cuda.get_device_name() if on_gpu else 'cpu, one thread'}")
     print(f"{'workload':12} type {'batch':>6}", *(f"{title:>10}" for title in titles), f"{'speed-up':>9}")
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder, ThreadPoolExecutor(1) as background:
-        exporting = background.submit(export_all, Path(folder), options)
-        if on_gpu:
-            importlib.import_module(FBGEMM)  # which takes seconds
-        exports = exporting.result()
-        torch.set_num_threads(1)  # only now, because an export would obey it too
-        for dtype in options.dtypes:
-            compare_all([exported for exported in exports if exported.dtype == dtype], options)
+    with tempfile.TemporaryDirectory() as temporary:
+        compare_all(options.folder or Path(temporary), options)
 
 
 if __name__ == "__main__":
