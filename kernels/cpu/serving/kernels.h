@@ -4,6 +4,8 @@
 
 #include "kernels/cpu/serving/sum.h"
 
+#define OUTPUTS_AHEAD 32
+
 /* Returns whether any id is bad. `dtype` is a constant, and the first loop is written so that the compiler vectorizes
  * it. */
 EB_INLINE bool find_numbered(const eb_served_table *given, const void *ids, eb_dtype dtype, uint32_t count,
@@ -68,7 +70,7 @@ EB_INLINE void max_bags(const eb_found_bags *bags, eb_encoding encoding) {
             bool any = false;
             for (uint32_t at = bags->starts[bag]; at < bags->starts[bag + 1]; at++) {
                 if (column == bags->first_column)
-                    eb_prefetch_row(bags->rows[at + eb_served_rows_ahead(table->pitch)], table->pitch);
+                    eb_prefetch_row(bags->rows[at + eb_served_rows_ahead(table, table->pitch)], table->pitch);
                 if (bags->rows[at] <= EB_FOUND_UNSEEN)
                     continue;
                 vector value = load_values(table, encoding, bags->rows[at], column, lanes);
@@ -84,14 +86,14 @@ EB_INLINE void max_bags(const eb_found_bags *bags, eb_encoding encoding) {
 EB_INLINE void copy_as(const eb_served_table *given, const eb_found_row *rows, uint32_t count, eb_matrix out,
                        float zero, eb_encoding encoding) {
     const eb_served_table table = *given;
-    const size_t ahead = eb_served_rows_ahead(table.pitch), size = eb_dtype_size(out.dtype),
+    const size_t ahead = eb_served_rows_ahead(given, table.pitch), size = eb_dtype_size(out.dtype),
                  out_pitch = out.stride * size;
     char *to = out.data;
     if (table.dim <= LANES && out.dtype == EB_F32) { /* the loops below would cost more than such a row does */
         for (size_t i = 0; i < count; i++, to += out_pitch) {
             eb_prefetch(rows[i + ahead], 1);
             eb_prefetch(rows[i + ahead] + table.pitch - 1, 1);
-            eb_prefetch((uintptr_t)to + ahead * out_pitch, 1);
+            eb_prefetch((uintptr_t)to + OUTPUTS_AHEAD * out_pitch, 1);
             store_reals(to, table.dim,
                         rows[i] > EB_FOUND_UNSEEN ? load_values(&table, encoding, rows[i], 0, table.dim) + zero
                                                   : (vector){0});
@@ -100,7 +102,7 @@ EB_INLINE void copy_as(const eb_served_table *given, const eb_found_row *rows, u
     }
     for (uint32_t i = 0; i < count; i++, to += out_pitch) {
         eb_prefetch_row(rows[i + ahead], table.pitch);
-        eb_prefetch((uintptr_t)to + ahead * out_pitch, table.dim * size);
+        eb_prefetch((uintptr_t)to + OUTPUTS_AHEAD * out_pitch, table.dim * size);
         for (uint32_t column = 0; column < table.dim; column += LANES) {
             int lanes = lanes_from(column, table.dim);
             vector value = {0};

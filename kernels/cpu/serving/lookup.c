@@ -68,7 +68,7 @@ static eb_misses find_rows(call *c, uint32_t feature, uint32_t begin, uint32_t e
     eb_found_row *rows = found->rows + (begin - found->first);
     eb_misses misses = c->kernels->find(table, &c->lookup->features[feature], c->batch, begin, end, rows);
     c->has_bad_id |= misses.bad && !c->lookup->skip_bad_indices;
-    uint32_t stop = eb_lesser(end, found->first + eb_served_rows_ahead(table->pitch));
+    uint32_t stop = eb_lesser(end, found->first + eb_served_rows_ahead(table, table->pitch));
     for (uint32_t at = eb_greater(begin, c->prefetched); at < stop; at++)
         eb_prefetch_row(rows[at - begin], eb_lesser(table->pitch, 8 * EB_CACHE_LINE));
     return misses;
@@ -84,7 +84,8 @@ static eb_later later_than(const chunk *found, const void *array, eb_dtype dtype
  * that come next in `feature` go there. Any places left repeat a real address: prefetching a wrong one is slow. */
 static const float *close_chunk(call *c, uint32_t feature, chunk *found, uint32_t end) {
     const eb_batch *batch = c->batch;
-    const uint32_t next = eb_lesser(offset_of(c, (feature + 1) * batch->size) - end, EB_MOST_ROWS_AHEAD);
+    const uint32_t next =
+        eb_lesser(offset_of(c, (feature + 1) * batch->size) - end, eb_served_rows_ahead(table_of(c, feature), 1));
     eb_found_row *beyond = found->rows + (end - found->first);
     c->kernels->find(table_of(c, feature), &c->lookup->features[feature], batch, end, end + next, beyond);
     c->prefetched = end + next;

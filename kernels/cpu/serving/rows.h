@@ -7,7 +7,7 @@
 #include "kernels/serving.h"
 
 /* The kernels prefetch a row at most this many ids before they read it. */
-#define EB_MOST_ROWS_AHEAD 64U
+#define EB_MOST_ROWS_AHEAD 128U
 
 /* The address of an id's row, or one of these two. */
 typedef uintptr_t eb_found_row;
@@ -56,9 +56,15 @@ const eb_served_kernels *eb_portable_served_kernels(void);
 const eb_served_kernels *eb_avx2_served_kernels(void);
 const eb_served_kernels *eb_avx512_served_kernels(void);
 
-/* How many rows ahead to prefetch, so that about the same number of cache lines is on its way. */
-EB_INLINE uint32_t eb_served_rows_ahead(size_t bytes) {
-    return EB_MOST_ROWS_AHEAD / (bytes <= EB_CACHE_LINE ? 1 : bytes <= (size_t)3 * EB_CACHE_LINE ? 2 : 4);
+/* Whether the table is too large to stay in the second-level cache, so that its rows take long to come. */
+EB_INLINE bool eb_is_far(const eb_served_table *table) {
+    return (size_t)table->row_count * table->pitch > (size_t)1 << 20;
+}
+
+/* How many rows ahead to prefetch `bytes` of each, so that about the same number of cache lines is on its way. */
+EB_INLINE uint32_t eb_served_rows_ahead(const eb_served_table *table, size_t bytes) {
+    const uint32_t most = eb_is_far(table) ? EB_MOST_ROWS_AHEAD : EB_MOST_ROWS_AHEAD / 2;
+    return most / (bytes <= EB_CACHE_LINE ? 1 : bytes <= (size_t)3 * EB_CACHE_LINE ? 2 : 4);
 }
 
 /* Served rows need not start on a cache line, so their last byte may lie on one more. */

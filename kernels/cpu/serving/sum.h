@@ -9,9 +9,8 @@
 
 #define BLOCK_VECTORS (LANES >= 8 ? 8 : 4)
 #define ROWS_PER_BIAS 16
-/* The rows of a larger table come from afar. The second-level cache can wait for many more lines at once than the
- * first, so those rows are prefetched to the second level early, and to the first a few ids before they are read. */
-#define NEAR_TABLE_BYTES ((size_t)1 << 20)
+/* The second-level cache can wait for many more lines at once than the first. So a far table's rows are prefetched to
+ * the second level early, and to the first this many ids before they are read. */
 #define NEAR_ROWS_AHEAD 6
 
 static __attribute__((noinline)) void store_rounded(char *to, eb_dtype dtype, int count, const vector *values) {
@@ -79,8 +78,8 @@ EB_INLINE void prefetch_later(const eb_found_bags *bags, size_t at, bool weighte
 EB_INLINE void sum_block(const eb_found_bags *given, uint32_t column, block b, bool weighted, bool may_lack_rows) {
     const eb_found_bags bags = *given; /* a copy, which the stores cannot alias */
     const size_t vector_bytes = eb_column_bytes(b.encoding, LANES), out_size = eb_dtype_size(bags.out.dtype);
-    const bool is_far = (size_t)bags.table->row_count * bags.table->pitch > NEAR_TABLE_BYTES;
-    const size_t rows_ahead = eb_served_rows_ahead(b.vectors * vector_bytes);
+    const bool is_far = eb_is_far(bags.table);
+    const size_t rows_ahead = eb_served_rows_ahead(bags.table, b.vectors * vector_bytes);
     const eb_found_row *soon = bags.rows + (is_far ? NEAR_ROWS_AHEAD : rows_ahead);
     /* A feature's outputs lie a whole sample apart. They are prefetched about as many ids ahead as the rows are. */
     const size_t ids = bags.starts[bags.count] - bags.starts[0];
