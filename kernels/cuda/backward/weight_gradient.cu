@@ -1,127 +1,145 @@
 /* The per-sample weights' gradient: for each occurrence, its row times its bag's gradient.
  *
- * A warp owns up to 32 neighbouring occurrences, and a team of its lanes an equal stretch of them, several at a time.
- * Neighbours mostly share a bag, so a team keeps that bag's gradient in its registers. A lane multiplies one quad of
- * each band of columns, and the team adds its lanes' products in a fixed order, so the result repeats. */
+ * It reads the forward's rows, and in the forward's way: a warp owns a tile, stages its rows, and gives each of its
+ * teams a chunk of 8 ids of one bag at a time (forward/pass.cuh). A lane multiplies one quad of each band of columns,
+ * and the team adds its lanes' products in an order that the dim fixes, so the result repeats. */
 #include "kernels/cuda/backward/gradient_source.cuh"
-#include "kernels/cuda/occurrences.cuh"
+#include "kernels/cuda/forward/pass.cuh"
 #include "kernels/cuda/operations.cuh"
 
 namespace eb {
 namespace {
 
-constexpr uint32_t QUADS = 2; // of each row that a lane has in flight
+struct WeightJob {
+    ForwardJob forward; // its output is the incoming gradient
+    Incoming incoming;
+    void *out;
+};
 
+/* Each lane has a term of each of a chunk's products, and gets the whole of product number `lane % CHUNK`. At each of
+ * the first steps a lane hands half of its terms to another, which takes 7 shuffles where 8 plain sums take 24. */
 template <class Real>
-__device__ __forceinline__ Real dot(const Quad<Real> &a, const Quad<Real> &b, Real sum) {
+__device__ __forceinline__ Real add_across_team(Real (&terms)[CHUNK], uint32_t lane, uint32_t lanes) {
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        sum = fma(a.at[i], b.at[i], sum);
-    return sum;
-}
-
-/* Returns the product of this lane's own occurrence, whose row is null if it does not count. A row's padding holds
- * zeros. With `Plain`, the rows and the gradient are whole, aligned quads, and neither is f64. */
-template <class T, bool Plain>
-__device__ __forceinline__ SumOf<T> multiply_run(const Job &job, const Incoming &incoming, const Run &run,
-                                                 const eb_table &table, const T *my_row, int64_t my_source) {
-    using Real = SumOf<T>;
-    constexpr uint32_t IN_FLIGHT = sizeof(T) == 8 ? 1 : 2; // more would spill
-    uint32_t dim = table.dim, lanes = lanes_for(dim, 4 * QUADS), shift = __ffs(lanes) - 1;
-    uint32_t stretch = divide_up((run.end - run.first) << shift, WARP),
-             start = run.first + (lane_id() >> shift) * stretch;
-    uint32_t my_team = (lane_id() - run.first) / stretch, my_turn = lane_id() - run.first - my_team * stretch;
-    bool whole = Plain || has_whole_vectors(table, 4);
-    Real mine = 0;
-#pragma unroll 1
-    for (uint32_t band = 0; band < dim; band += 4 * QUADS * lanes) {
-        auto column = [&](uint32_t quad) { return band + 4 * ((lane_id() & (lanes - 1)) + quad * lanes); };
-        Quad<Real> gradient[QUADS] = {};
-        int64_t held = -1;
-        auto hold = [&](int64_t at) {
+    for (uint32_t half = CHUNK / 2; half > 0; half /= 2) {
 #pragma unroll
-            for (uint32_t quad = 0; quad < QUADS; quad++) {
-                if (at == held || column(quad) >= dim)
-                    continue;
-                Source<Real> source = {at, 1, EB_NO_ROW};
-                if constexpr (Plain)
-                    with_narrow_type(incoming.gradient.dtype, [&](auto type) {
-                        using G = decltype(type);
-                        gradient[quad] = widen<G, 4>(
-                            load_whole<G, 4>(static_cast<const G *>(incoming.gradient.data) + at + column(quad)));
-                    });
-                else
-                    gradient[quad] = load_quad<Real>(incoming.gradient, at + column(quad), dim - column(quad),
-                                                     is_whole_quad(incoming, source, column(quad), dim));
-                if (incoming.clamps)
-                    clamp(gradient[quad], (Real)incoming.limit);
-            }
-            held = at;
-        };
-#pragma unroll 1
-        for (uint32_t done = 0; done < stretch; done += IN_FLIGHT) {
-            Packed<T, 4> rows[IN_FLIGHT][QUADS] = {};
-#pragma unroll
-            for (uint32_t i = 0; i < IN_FLIGHT; i++) {
-                auto row = (const T *)__shfl_sync(ALL_LANES, (unsigned long long)my_row, start + done + i);
-#pragma unroll
-                for (uint32_t quad = 0; quad < QUADS; quad++)
-                    if (row && column(quad) < dim)
-                        rows[i][quad] = load_packed<T, 4>(row + column(quad), dim - column(quad), whole);
-            }
-#pragma unroll
-            for (uint32_t i = 0; i < IN_FLIGHT; i++) {
-                hold(__shfl_sync(ALL_LANES, my_source, min(start + done + i, run.end - 1)));
-                Real product = 0;
-#pragma unroll
-                for (uint32_t quad = 0; quad < QUADS; quad++)
-                    product = dot(widen<T, 4>(rows[i][quad]), gradient[quad], product);
-                product = __shfl_sync(ALL_LANES, team_sum(product, lanes), my_team << shift);
-                mine += my_turn == done + i ? product : 0;
-            }
+        for (uint32_t i = 0; i < half; i++) {
+            Real kept = lane & half ? terms[i + half] : terms[i], given = lane & half ? terms[i] : terms[i + half];
+            terms[i] = kept + __shfl_xor_sync(ALL_LANES, given, half);
         }
     }
-    return mine;
+#pragma unroll
+    for (uint32_t distance = CHUNK; distance < WARP; distance *= 2)
+        if (distance < lanes)
+            terms[0] += __shfl_xor_sync(ALL_LANES, terms[0], distance);
+    return terms[0];
+}
+
+/* Adds one quad's products to `terms`, for the ids from `at` on, of which there are `left`. A row's padding holds
+ * zeros. With `Plain`, the rows and the gradient are whole, aligned quads, and neither is f64. */
+template <class T, bool Plain>
+__device__ __forceinline__ void multiply_quads(const WeightJob &job, const Stage &stage, char *source, uint32_t column,
+                                               uint32_t at, int32_t left, bool whole_rows, SumOf<T> (&terms)[CHUNK]) {
+    using Real = SumOf<T>;
+    uint32_t count = stage.output.dim - column;
+    Packed<T, 4> rows[CHUNK];
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+        const char *row = (i < left ? &stage.rows[at] : &stage.rows[Stage::NOTHING])[i];
+        rows[i] = load_packed<T, 4>(reinterpret_cast<const T *>(row) + column, count, Plain || whole_rows);
+    }
+    Quad<Real> gradient;
+    if constexpr (Plain)
+        with_narrow_type(job.incoming.gradient.dtype, [&](auto type) {
+            using G = decltype(type);
+            gradient = widen<G, 4>(load_whole<G, 4>(reinterpret_cast<const G *>(source) + column));
+        });
+    else
+        gradient =
+            load_quad<Real>({source, 0, job.incoming.gradient.dtype}, column, count, stage.output.has_aligned_quads);
+    if (job.incoming.clamps)
+        clamp(gradient, std::is_same_v<Real, float> ? job.incoming.narrow_limit : (Real)job.incoming.limit);
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+        Quad<Real> row = widen<T, 4>(rows[i]);
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            terms[i] = fma(row.at[j], gradient.at[j], terms[i]);
+    }
 }
 
 template <class T, bool Plain>
-__device__ __forceinline__ void write_run(const Job &job, const Incoming &incoming, const Run &run,
-                                          const Occurrence &occurrence, void *out) {
+__device__ __forceinline__ void multiply_pass(const WeightJob &job, const Stage &stage, bool is_mean, bool whole_rows) {
     using Real = SumOf<T>;
-    const eb_table &table = job.tables[run.feature.table];
-    bool counts = occurrence.row != EB_NO_ROW && occurrence.row != run.feature.padding && table.dim > 0;
-    const T *row = counts ? weights_at<T>(table, place_of(table, occurrence.row), job.guests) : nullptr;
-    Source<Real> source = {};
-    if (run.has(lane_id()))
-        source = source_of<Real>(job, incoming, run.feature_index, occurrence.bag, occurrence.position, false);
-    Real product = multiply_run<T, Plain>(job, incoming, run, table, row, source.at);
-    if (run.has(lane_id()))
-        store_real(out, job.batch.weight_dtype, occurrence.position, counts ? source.factor * product : 0);
+    const ForwardJob &forward = job.forward;
+    const PassBags &pass = stage.pass;
+    uint32_t lanes = max(lanes_for(stage.output.dim, 4), CHUNK), shift = __ffs(lanes) - 1,
+             lane = own_lane() & (lanes - 1);
+#pragma unroll 1
+    for (uint32_t done = 0; done < pass.count;) {
+        Turn turn(stage, WARP >> shift, own_lane() >> shift, done);
+#pragma unroll 1
+        for (uint32_t at = turn.first_chunk(); __any_sync(ALL_LANES, at < turn.bag.end()); at += turn.sharers * CHUNK) {
+            int32_t left = (int32_t)turn.bag.end() - (int32_t)at;
+            char *source = stage.output.data + turn.bag.sample() * forward.output_pitch;
+            Real product = 0;
+#pragma unroll 1
+            for (uint32_t band = 0; band < stage.output.dim; band += 4 * WARP) {
+                Real terms[CHUNK] = {};
+                if (band + 4 * lane < stage.output.dim)
+                    multiply_quads<T, Plain>(job, stage, source, band + 4 * lane, at, left, whole_rows, terms);
+                product += add_across_team(terms, lane, lanes);
+            }
+            if (is_mean)
+                product /= (Real)job.incoming.bag_counts[pass.first_bag + turn.bag.sample()];
+            if ((int32_t)lane < min(left, (int32_t)CHUNK) && !turn.is_spare)
+                store_real<Real>(job.out, forward.job.batch.weight_dtype, pass.first_position + at + lane,
+                                 stage.rows[at + lane] == forward.space.zeros ? 0 : product);
+        }
+    }
+}
+
+/* The whole grid. */
+__device__ __forceinline__ void write_zeros(const WeightJob &job, uint32_t begin, uint32_t end) {
+    constexpr uint32_t THREADS = FORWARD_WARPS * WARP;
+#pragma unroll 1
+    for (uint32_t at = begin + blockIdx.x * THREADS + threadIdx.x; at < end; at += gridDim.x * THREADS)
+        eb_store_f32(job.out, job.forward.job.batch.weight_dtype, at, 0);
 }
 
 template <bool Plain>
-__global__ void __launch_bounds__(BLOCK, Plain ? 4 : 3)
-    weight_gradient_kernel(const __grid_constant__ Job job, const __grid_constant__ Incoming incoming, void *out,
-                           uint32_t per_warp) {
+__global__ void __launch_bounds__(FORWARD_WARPS *WARP, FORWARD_BLOCKS_PER_SM / (Plain ? 1 : 2))
+    weight_gradient_kernel(const __grid_constant__ WeightJob job) {
+    const ForwardJob &forward = job.forward;
+    Stage &stage = warp_stage(forward);
+    stage.prepare(forward);
     await_previous_kernel();
-    auto write = [&](const Run &run, const Occurrence &occurrence) {
-        auto write_as = [&](auto type) { write_run<decltype(type), Plain>(job, incoming, run, occurrence, out); };
+    if (*forward.job.faulted || forward.job.bags == 0)
+        return write_zeros(job, 0, forward.job.batch.index_count);
+    uint32_t first = forward.offset(0), end = forward.offset(forward.job.bags);
+    Tile tile = find_tile(forward, uniform(warp_in_grid()));
+    write_zeros(job, 0, first);
+    write_zeros(job, end, forward.job.batch.index_count);
+    for_each_pass(forward, stage, tile, [&](const eb_feature &feature, const PassBags &bags) {
+        const eb_table &table = forward.job.tables[feature.table];
+        stage_rows<false>(forward, stage, {table, feature.padding, bags.first_position, bags.ids});
+        if (own_lane() == 0)
+            stage.output = output_of(forward, stage, feature, table.dim);
+        __syncwarp();
+        auto multiply = [&](auto type) {
+            multiply_pass<decltype(type), Plain>(job, stage, feature.pooling == EB_MEAN, has_whole_vectors(table, 4));
+        };
         if constexpr (Plain)
-            with_narrow_type(job.tables[run.feature.table].dtype, write_as);
+            with_narrow_type(table.dtype, multiply);
         else
-            with_type(job.tables[run.feature.table].dtype, write_as);
-    };
-    bool written = !*job.faulted && visit_occurrences(job, per_warp, true, write);
-    uint32_t position = warp_in_grid() * per_warp + lane_id();
-    if (!written && lane_id() < per_warp && position < job.batch.index_count)
-        eb_store_f32(out, job.batch.weight_dtype, position, 0);
+            with_type(table.dtype, multiply);
+    });
 }
 
 } // namespace
 
 eb_error weight_gradient(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *gradient, void *out,
                          void *stream) {
-    uint32_t per_warp = occurrences_per_warp(*lookup, batch->index_count);
     const eb_model &model = *lookup->model;
     bool plain = gradient->dtype != EB_F64 && !lookup->has_f64 &&
                  std::all_of(lookup->host_features, lookup->host_features + lookup->feature_count,
@@ -130,9 +148,13 @@ eb_error weight_gradient(const eb_lookup *lookup, const eb_batch *batch, const e
                                  return has_whole_vectors(table, 4) && !may_move(model, table, stream) &&
                                         is_aligned(*gradient, feature.column, table.dim, 4);
                              });
-    return launch(plain ? weight_gradient_kernel<true> : weight_gradient_kernel<false>,
-                  occurrence_grid(*lookup, batch->index_count, per_warp), stream, Job(*lookup, *batch),
-                  Incoming(*lookup, workspace_of(*lookup).forward, *gradient), out, per_warp);
+    ForwardJob forward(*lookup, *batch, *gradient);
+    forward.job.batch.weights = nullptr; // so that none are staged
+    forward.stage_bytes = offsetof(Stage, weights);
+    forward.tiling.slabs = 1;
+    forward.notes_bad_ids = false;
+    return launch(plain ? weight_gradient_kernel<true> : weight_gradient_kernel<false>, forward.grid(model.device),
+                  stream, WeightJob{forward, Incoming(*lookup, forward.space, *gradient), out});
 }
 
 } // namespace eb

@@ -6,7 +6,7 @@ namespace eb {
 namespace {
 
 eb_error look_up(const eb_lookup &lookup, const eb_batch &batch, const eb_matrix &output, bool groups, void *stream) {
-    ForwardJob forward(lookup, batch, output);
+    ForwardJob forward(lookup, batch, output, groups);
     if (lookup.has_max_norm && batch.index_count > 0)
         EB_CUDA_TRY(apply_max_norm(lookup, forward.job, forward.space, stream));
     if (groups) { // first, as the forward would fill the device

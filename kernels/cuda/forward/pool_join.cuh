@@ -3,16 +3,12 @@
  * sum is in turn a partial result, one level up. No warp waits for another. */
 #pragma once
 
+#include "kernels/cuda/forward/pass.cuh"
 #include "kernels/cuda/forward/pool_write.cuh"
 #include "kernels/cuda/forward/pooled.cuh"
 #include "kernels/cuda/forward/verdict.cuh"
 
 namespace eb {
-
-/* Where a piece leaves its result. In PIECE neighbouring positions, at most one long bag starts and one goes on. */
-__device__ __forceinline__ uint32_t slot_of_piece(uint32_t bag_start, uint32_t piece) {
-    return 2 * (bag_start / PIECE + piece) + (piece == 0);
-}
 
 template <class T>
 __device__ __forceinline__ T *in_slot(const Partials &partials, uint32_t slot) {

@@ -1,42 +1,14 @@
 /* A warp pools the bags whose rows it has staged.
  *
- * A team is as many lanes as a row has 16-byte vectors, and takes one chunk of a bag at a time. Usually each team has a
- * bag of its own. Where there are fewer bags than teams, neighbouring teams take a bag's chunks in turn, and the first
- * of them adds up the chunks' sums. The additions are the same either way. With two teams, and a letter for each bag:
- *
- *     team 0    a0 a1   c0 c2
- *     team 1    b0      c1 c3
- */
+ * A team is as many lanes as a row has 16-byte vectors. It loads a chunk's rows at once and adds them. Where teams
+ * share a bag (pass.cuh), the first of them adds up their chunks' sums, so the additions are the same either way. */
 #pragma once
 
+#include "kernels/cuda/forward/pass.cuh"
 #include "kernels/cuda/forward/pool_write.cuh"
 #include "kernels/cuda/forward/pooled.cuh"
 
 namespace eb {
-
-struct StagedBag {
-    static constexpr uint32_t BITS = 9, MASK = (1U << BITS) - 1;
-    static_assert(STAGED_IDS <= MASK);
-    uint32_t word;
-
-    static __device__ StagedBag of(uint32_t begin, uint32_t end, uint32_t divisor, uint32_t sample) {
-        return {begin + (end << BITS) + (divisor << 2 * BITS) + (sample << 3 * BITS)};
-    }
-    /* Its entries of the stage. */
-    __device__ uint32_t begin() const {
-        return word & MASK;
-    }
-    __device__ uint32_t end() const {
-        return word >> BITS & MASK;
-    }
-    __device__ uint32_t divisor() const {
-        return word >> 2 * BITS & MASK;
-    }
-    /* From the pass's first. */
-    __device__ uint32_t sample() const {
-        return word >> 3 * BITS;
-    }
-};
 
 /* What only the slow walks need. */
 struct PassDetail {
@@ -56,7 +28,7 @@ struct Walker {
 
     const ForwardJob &forward;
     Stage &stage;
-    const Pass &pass;
+    const PassOutput &output;
     const PassDetail &detail;
     uint32_t lanes; // of a team
     uint32_t column;
@@ -103,12 +75,12 @@ struct Walker {
             for (int i = 0; i < IN_FLIGHT; i++) {
                 const char *row = stage.rows[at + i < end ? at + i : Stage::NOTHING];
                 real[i] = row != forward.space.zeros;
-                rows[i] = load_packed<T, N>(reinterpret_cast<const T *>(row) + column, pass.dim - column,
+                rows[i] = load_packed<T, N>(reinterpret_cast<const T *>(row) + column, output.dim - column,
                                             detail.has_whole_quads);
             }
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; i++) {
-                uint32_t position = real[i] ? pass.first_position + at + i : EB_NO_ROW;
+                uint32_t position = real[i] ? stage.pass.first_position + at + i : EB_NO_ROW;
                 Real weight = 1;
                 if (!Max && batch.weights && real[i]) // the staged weights are f32
                     weight = sizeof(Real) == 8 ? load_real<Real>(batch.weights, batch.weight_dtype, position)
@@ -141,57 +113,53 @@ struct Walker {
 
     /* A whole warp. */
     __device__ void write(const Sum &sum, uint32_t sample, bool writes) const {
-        char *row = pass.to + sample * forward.output_pitch;
+        char *row = output.data + sample * forward.output_pitch;
         uint32_t column = this->column;
         asm volatile("" : "+r"(column)); // as in own_lane
         if constexpr (Plain) {
-            write_row(forward, stage, {row, column, pass.dim, lanes, writes}, sum.values);
+            write_row(forward, stage, {row, column, output.dim, lanes, writes}, sum.values);
         } else if (writes) {
-            store_any_quad(row, pass.to_dtype, column, sum.values, pass.dim - column, pass.has_aligned_quads);
+            store_any_quad(row, (eb_dtype)output.dtype, column, sum.values, output.dim - column,
+                           output.has_aligned_quads);
             if constexpr (Max)
                 store_packed<uint32_t, N>(detail.winners + (size_t)sample * forward.job.width + column, sum.positions,
-                                          pass.dim - column, false);
+                                          output.dim - column, false);
         }
     }
 
     /* Up to 32 vectors of each row, from this column on. */
     __device__ void walk_slab(uint32_t first_column) {
-        lanes = min(divide_up(pass.dim - first_column, N), WARP);
+        lanes = min(divide_up(output.dim - first_column, N), WARP);
         uint32_t lane = own_lane(), teams = small_quotient(WARP, lanes), team = small_quotient(lane, lanes);
         column = first_column + (lane - team * lanes) * N;
 #pragma unroll 1
-        for (uint32_t done = 0; done < pass.bags;) {
-            uint32_t bags = done < pass.long_bags ? 1 : min(teams, pass.bags - done);
-            uint32_t sharers = 1, mine = team, turn = 0;
-            if (2 * bags <= teams) {
-                sharers = small_quotient(teams, bags);
-                mine = small_quotient(team, sharers);
-                turn = team - mine * sharers;
-            }
-            StagedBag bag = {stage.bags[done + min(mine, bags - 1)]}; // idle lanes repeat loads, which is free
-            done += bags;
+        for (uint32_t done = 0; done < stage.pass.count;) {
+            Turn turn(stage, teams, team, done);
+            uint32_t end = turn.bag.end(), sharers = turn.sharers;
             Sum sum;
 #pragma unroll 1
-            for (uint32_t at = bag.begin() + turn * CHUNK; __any_sync(ALL_LANES, at < bag.end());
-                 at += sharers * CHUNK) {
-                Sum part = chunk(at, bag.end());
+            for (uint32_t at = turn.first_chunk(); __any_sync(ALL_LANES, at < end); at += sharers * CHUNK) {
+                Sum part = chunk(at, end);
                 sum.append(part);
 #pragma unroll 1
-                for (uint32_t next = 1; next < sharers && __any_sync(ALL_LANES, at + next * CHUNK < bag.end()); next++)
+                for (uint32_t next = 1; next < sharers && __any_sync(ALL_LANES, at + next * CHUNK < end); next++)
                     sum.append_from_above(part, next * lanes);
             }
-            sum.divide(bag.divisor());
-            write(sum, bag.sample(), mine < bags && turn == 0);
+            if (output.divisor != NO_DIVISOR)
+                sum.divide(output.divisor == BAG_LENGTH
+                               ? end - turn.bag.begin()
+                               : forward.space.bag_counts[stage.pass.first_bag + turn.bag.sample()]);
+            write(sum, turn.bag.sample(), !turn.is_spare && turn.place == 0);
         }
     }
 };
 
 template <class T, Walk Kind>
 __device__ __forceinline__ void walk(const ForwardJob &forward, Stage &stage, const PassDetail &detail = {}) {
-    const Pass &pass = stage.pass;
-    Walker<T, Kind> walker = {forward, stage, pass, detail};
+    Walker<T, Kind> walker = {forward, stage, stage.output, detail};
 #pragma unroll 1
-    for (uint32_t column = blockIdx.y * WARP * walker.N; column < pass.dim; column += gridDim.y * WARP * walker.N)
+    for (uint32_t column = blockIdx.y * WARP * walker.N; column < stage.output.dim;
+         column += gridDim.y * WARP * walker.N)
         walker.walk_slab(column);
 }
 

@@ -70,15 +70,15 @@ __device__ __forceinline__ void write_row(const ForwardJob &forward, Stage &stag
     auto write = [&](auto type, const auto &packed) {
         using Out = decltype(type);
         char *end_of_stage = reinterpret_cast<char *>(&stage) + forward.stage_bytes;
-        if (!stage.pass.has_aligned_quads)
+        if (!stage.output.has_aligned_quads)
             write_unaligned<Out, N>(reinterpret_cast<Outgoing *>(end_of_stage)[-1], target, packed);
         else if (target.writes)
             write_quads<Out, N>(target, packed);
     };
-    if (stage.pass.to_dtype == EB_F32)
+    if (stage.output.dtype == EB_F32)
         write(float{}, values);
     else // once rounded, the two 16-bit types are stored alike
-        write(F16{}, stage.pass.to_dtype == EB_F16 ? narrow<F16>(values) : narrow<BF16>(values));
+        write(F16{}, stage.output.dtype == EB_F16 ? narrow<F16>(values) : narrow<BF16>(values));
 }
 
 /* For the rare paths. A call, as it is long and they are many. */

@@ -6,20 +6,25 @@
 
 namespace eb {
 
-/* What a tile has yet to do: the pieces that start at a cost in [from, to). None is of a bag before `bag`. */
-struct alignas(16) Cursor {
-    uint32_t feature, bag, from, to;
+/* The bags that are staged at one time: some whole ones, or one piece of a long one. See pass.cuh. */
+struct alignas(16) PassBags {
+    uint32_t count;
+    uint32_t long_count; // of those that come first in the stage's list, for all teams to share
+    uint32_t step;       // from one StagedBag to the next, if all are of one length; else 0, and they are listed
+    uint32_t slot;       // of a piece; EB_NO_ROW for whole bags
+    uint32_t first_bag, first_position, ids;
+    bool are_single_ids;
 };
 
-/* What is staged at one time: some whole bags, or one piece of a long one. */
-struct alignas(16) Pass {
-    char *to; // the first sample's columns
+enum Divisor : uint8_t { NO_DIVISOR, BAG_LENGTH, BAG_COUNT };
+
+/* Where a pass's results go. */
+struct alignas(16) PassOutput {
+    char *data; // the first sample's columns
     uint32_t dim;
-    eb_dtype to_dtype;
-    uint32_t has_aligned_quads;
-    uint32_t bags, long_bags; // those that are far longer than the rest come first, and all teams share each
-    uint32_t slot;            // of a piece; EB_NO_ROW for whole bags
-    uint32_t first_bag, first_position;
+    uint8_t dtype;
+    bool has_aligned_quads;
+    Divisor divisor;
 };
 
 /* One for each warp. What it takes is lost to L1, so a launch leaves off the arrays that it has no use for. */
@@ -27,11 +32,20 @@ struct alignas(16) Stage {
     static constexpr uint32_t NOTHING = STAGED_IDS; // a chunk of zeros, with weight 0, starts here
 
     const char *rows[STAGED_IDS + CHUNK];
-    uint32_t bags[WARP]; // see StagedBag
-    Cursor cursor;
-    Pass pass;
+    uint32_t list[WARP]; // see StagedBag
+    Tile tile;           // what is left of it
+    PassBags pass;
+    PassOutput output;
     bool has_fault;
     alignas(16) float weights[STAGED_IDS + CHUNK];
+
+    __device__ void prepare(const ForwardJob &forward) {
+        if (lane_id() >= CHUNK)
+            return;
+        rows[NOTHING + lane_id()] = forward.space.zeros;
+        if (forward.job.batch.weights)
+            weights[NOTHING + lane_id()] = 0;
+    }
 };
 
 /* A whole warp. */
@@ -89,7 +103,7 @@ __device__ __forceinline__ bool restage_rows(const ForwardJob &forward, Stage &s
         const char *row = forward.space.zeros;
         float weight = 0;
         if (id >= eb_index_limit(&table)) {
-            if (blockIdx.y == 0)
+            if (blockIdx.y == 0 && forward.notes_bad_ids)
                 note_bad_id(job, forward.space, forward.reporter, staged.first + at);
             has_bad_id = true;
             row = spoils ? forward.space.nans : row;

@@ -1,5 +1,6 @@
 /* A warp finds its tile, which is a part of one feature. Bag b starts at cost offsets[b] + b * bag_cost. Each feature
- * gets tiles in proportion to its cost, and cuts that cost evenly among them.
+ * gets tiles in proportion to its cost, and cuts that cost evenly among them. If the cost is that of bags of one
+ * length, as it often is, each tile gets the same number of them.
  *
  * Every offset is checked apart from this (verdict.cuh), so here a bad one need only do no harm. */
 #pragma once
@@ -28,10 +29,12 @@ __device__ __forceinline__ uint32_t small_quotient(uint32_t count, uint32_t unit
     return __float2uint_rz(((float)count + 0.5F) * rough_reciprocal(unit));
 }
 
-struct Tile {
+/* The pieces of bags that start at a cost in [from, to). */
+struct alignas(16) Tile {
     uint32_t feature;
-    uint32_t from, to; // costs
-    float place;       // of `from` in the feature, from 0 to 1
+    uint32_t bag; // a guess at the first
+    uint32_t from, to;
+    uint32_t length; // of every bag, if it looks as if they have the same; else 0
 };
 
 /* A whole warp. One with nothing to do gets an empty tile. Each lane reads where one feature starts, which settles the
@@ -65,9 +68,18 @@ __device__ __forceinline__ Tile find_tile(const ForwardJob &forward, uint32_t wa
     uint32_t begin = __shfl_sync(ALL_LANES, start, held - 1), end = __shfl_sync(ALL_LANES, start, held);
     if (warp < begin || warp >= end || high < low || feature >= features)
         return {};
-    float share = rough_reciprocal(end - begin), step = (float)(high - low) * share;
-    auto cost_at = [&](uint32_t of) { return low + min(__float2uint_rz((float)(of - begin) * step), high - low); };
-    return {feature, cost_at(warp), warp + 1 == end ? high : cost_at(warp + 1), (float)(warp - begin) * share};
+    uint32_t index = warp - begin, count = end - begin, span = high - low;
+    float share = rough_reciprocal(count);
+    uint32_t per_bag = __float2uint_rn((float)span * forward.per_sample), length = per_bag - forward.tiling.bag_cost;
+    if (forward.job.pooled && (uint64_t)per_bag * size == span && length - 1 < PIECE) {
+        uint32_t bags = __float2uint_rn((float)size * share);
+        bags += bags * count < size;
+        uint32_t sample = min(index * bags, size), next = index + 1 == count ? size : min(sample + bags, size);
+        return {feature, feature * size + sample, low + sample * per_bag, low + next * per_bag, length};
+    }
+    auto cost_at = [&](uint32_t tile) { return low + min(__float2uint_rz((float)tile * ((float)span * share)), span); };
+    uint32_t sample = min(__float2uint_rz((float)index * share * (float)size - 1), size);
+    return {feature, feature * size + sample, cost_at(index), index + 1 == count ? high : cost_at(index + 1), 0};
 }
 
 } // namespace eb

@@ -27,7 +27,6 @@ __global__ void __launch_bounds__(FORWARD_WARPS *WARP, FORWARD_BLOCKS_PER_SM)
     const Job &job = forward.job;
     Stage &stage = warp_stage(forward);
     uint32_t warp = uniform(warp_in_grid());
-    begin_block();
     job.sibling.begin();
     OffsetCheck offsets(forward);
     uint32_t begin = job.bags ? forward.offset(0) : 0, end = job.bags ? forward.offset(job.bags) : 0;
@@ -59,7 +58,7 @@ __global__ void __launch_bounds__(FORWARD_WARPS *WARP, FORWARD_BLOCKS_PER_SM)
 } // namespace
 
 eb_error copy_rows(const eb_lookup &lookup, ForwardJob forward, void *stream) {
-    forward.stage_bytes = offsetof(Stage, bags);
+    forward.stage_bytes = offsetof(Stage, list);
     Grid grid = forward.grid(lookup.model->device);
     /* Most bags may be empty, or most positions in no bag. */
     grid.blocks.x = std::max({grid.blocks.x, forward.job.bags / (4 * grid.threads),

@@ -1,8 +1,8 @@
 /* Checks a batch's offsets, and ends a forward without a second kernel.
  *
- * A good batch waits for nothing: one spare warp marks the batch as good, and the last warp to leave each block counts
- * the block as finished. The first block to end with a fault does not count itself. Its last warp waits for all the
- * other blocks, which need nothing from it, and then marks the batch as bad and reports its first fault.
+ * A good batch waits for nothing: one spare warp marks the batch as good, and each block counts itself as finished.
+ * The first block to end with a fault does not count itself. One of its warps waits for all the other blocks, which
+ * need nothing from it, and then marks the batch as bad and reports its first fault.
  *
  * The host hears of a bad batch only at a later call, and a script that scores one batch may make none. So a lookup
  * that takes no gradient spoils its output: a bad id reads a row of NaN (stage.cuh), and after a bad offset the
@@ -78,7 +78,7 @@ __device__ inline void spoil_every_bag(const ForwardJob &forward) {
         spoil(job.batch.size, job.features[feature].column, job.tables[job.features[feature].table].dim);
 }
 
-/* The last warp of a block that noted a fault. */
+/* One warp of a block that noted a fault. */
 __device__ __noinline__ inline void report_bad_batch(const ForwardJob &forward) {
     const ForwardSpace &space = forward.space;
     uint32_t others = gridDim.x * gridDim.y - 1;
@@ -106,43 +106,20 @@ __device__ __noinline__ inline void report_bad_batch(const ForwardJob &forward) 
     pass_verdict(forward.job, space, forward.reporter);
 }
 
-/* How many of a block's warps have left, and from bit 16 up how many with a fault. A barrier would keep their registers
- * from the next block. */
-__device__ __forceinline__ uint32_t &departures() {
-    __shared__ uint32_t count;
-    return count;
-}
-
-/* The whole block, at its start. */
-__device__ __forceinline__ void begin_block() {
-    if (threadIdx.x == 0)
-        departures() = 0;
-    __syncthreads();
-}
-
-/* A whole warp, at its end. */
+/* The whole block, at its end. */
 __device__ __forceinline__ void leave_block(const ForwardJob &forward, bool has_fault) {
-    uint32_t count = 0;
-    __syncwarp();
-    if (own_lane() == 0) {
-        bool is_spare = blockIdx.x * FORWARD_WARPS + threadIdx.x / WARP == forward.warps;
-        if (is_spare)
-            *forward.job.faulted = forward.job.is_vetoed();
-        if (is_spare || has_fault)
-            __threadfence();
-        else if (forward.spoils_bad_bags)
-            __threadfence_block();
-        uint32_t own = 1 + (has_fault << 16);
-        count = atomicAdd(&departures(), own) + own;
-        if (count == FORWARD_WARPS && forward.spoils_bad_bags) {
-            __threadfence_block();
-            arrive(forward.space.finished_blocks, gridDim.x * gridDim.y - 1);
-        } else if (count == FORWARD_WARPS) {
-            atomicInc(forward.space.finished_blocks, gridDim.x * gridDim.y - 1);
-        }
+    if (blockIdx.x * FORWARD_WARPS * WARP + threadIdx.x == forward.warps * WARP) {
+        *forward.job.faulted = forward.job.is_vetoed();
+        __threadfence();
     }
-    if (__any_sync(ALL_LANES, count > FORWARD_WARPS && (count & 0xffffU) == FORWARD_WARPS))
-        report_bad_batch(forward);
+    if (__syncthreads_or(has_fault)) {
+        if (threadIdx.x < WARP)
+            report_bad_batch(forward);
+    } else if (threadIdx.x == 0 && forward.spoils_bad_bags) {
+        arrive(forward.space.finished_blocks, gridDim.x * gridDim.y - 1);
+    } else if (threadIdx.x == 0) {
+        atomicInc(forward.space.finished_blocks, gridDim.x * gridDim.y - 1);
+    }
 }
 
 } // namespace eb
