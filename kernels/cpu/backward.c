@@ -9,6 +9,11 @@
 /* So many bytes of sums are still in the first-level cache when their ending reads them. */
 #define SUMS_BYTES 16384
 #define READS_WORTH_PACKING 4
+/* See looks_like_a_scan. Rows further apart than the step are no scan, and rows with more entries than that take too
+ * long over their sums for it to matter. */
+#define WIDE_ROW_BYTES 256
+#define SCAN_STEP 6
+#define PILE_BITS 4
 
 /* Where some occurrences' gradients lie, and what each is multiplied by. */
 typedef struct source_lists {
@@ -87,6 +92,10 @@ static eb_runs scratch_runs(const eb_workspace *work, const eb_table *table) {
                      .factor = work->model->gradient_scale};
 }
 
+static void prefetch_next_window(const uint64_t *entry) {
+    eb_prefetch((uintptr_t)entry + EB_CHUNK * sizeof *entry, 1);
+}
+
 /* Sums and ends up to EB_CHUNK runs: of equal rows if `grouped`, else of one entry each. */
 static void end_runs(const eb_backward *backward, uint32_t segment, const uint64_t *entries, uint32_t count,
                      bool grouped, uint32_t rank) {
@@ -94,7 +103,7 @@ static void end_runs(const eb_backward *backward, uint32_t segment, const uint64
     uint32_t rows[EB_CHUNK + 1], starts[EB_CHUNK + 1], lengths[EB_CHUNK], run_count = 0;
     for (uint32_t i = 0, previous = EB_NO_ROW; i < count; i++) {
         uint32_t row = eb_row_of(entries[i]);
-        eb_prefetch((uintptr_t)(entries + i) + EB_CHUNK * sizeof *entries, 1); /* the next window */
+        prefetch_next_window(entries + i);
         rows[run_count] = row;
         starts[run_count] = i;
         run_count += row != previous || !grouped;
@@ -122,6 +131,35 @@ static void end_runs(const eb_backward *backward, uint32_t segment, const uint64
         backward->ending(backward, segment,
                          &(eb_row_gradients){rows + first, runs.count, run_count - first, runs.out, !grouped},
                          rank + first);
+    }
+}
+
+/* When an update walks up a table and takes one row in every few, the processor takes it for a scan, and fetches the
+ * rows between as well. With wide rows that wastes much of the memory's speed. */
+static bool looks_like_a_scan(const eb_table *table, const uint64_t *entries, uint32_t count) {
+    if (count == 0 || (size_t)table->dim * eb_dtype_size(table->dtype) < WIDE_ROW_BYTES)
+        return false;
+    const uint32_t spanned = eb_row_of(entries[count - 1]) - eb_row_of(entries[0]);
+    return spanned / SCAN_STEP < count && count / SCAN_STEP < spanned;
+}
+
+static uint32_t pile_of(uint64_t entry) {
+    return eb_row_of(entry) * 0x9e3779b9U >> (32 - PILE_BITS);
+}
+
+/* Deals the entries into piles by a hash of their rows. A row's entries stay together, and in their order. */
+static void deal_entries(const uint64_t *entries, uint32_t count, uint64_t *dealt) {
+    uint32_t places[1 << PILE_BITS] = {0};
+    for (uint32_t i = 0; i < count; i++)
+        places[pile_of(entries[i])]++;
+    for (uint32_t pile = 0, place = 0; pile < 1 << PILE_BITS; pile++) {
+        uint32_t size = places[pile];
+        places[pile] = place;
+        place += size;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        prefetch_next_window(entries + i);
+        dealt[places[pile_of(entries[i])]++] = entries[i];
     }
 }
 
@@ -174,7 +212,12 @@ static void sum_stretch(const eb_backward *backward, uint32_t segment, uint32_t 
         sum_chunk(backward, segment, last_begin, end, last_begin);
         end = last_begin;
     }
-    end_runs(backward, segment, entries + begin, end - begin, true, rank);
+    uint64_t dealt[MOST_SOURCES];
+    const bool deals =
+        backward->updates && looks_like_a_scan(eb_segment_table(work, segment), entries + begin, end - begin);
+    if (deals)
+        deal_entries(entries + begin, end - begin, dealt);
+    end_runs(backward, segment, deals ? dealt : entries + begin, end - begin, true, rank);
 }
 
 static void end_long_run(const eb_backward *backward, const eb_window *window) {

@@ -17,6 +17,7 @@ struct eb_backward {
     /* If not NULL, it is offered the runs before they are summed, and returns whether it has summed and ended them. */
     bool (*shortcut)(const eb_backward *backward, uint32_t segment, const eb_sources *sources, const eb_runs *runs,
                      const uint32_t *rows);
+    bool updates; /* the ending visits the table's rows, in any order, and has no use for `rank` */
     const void *context;
     eb_matrix packed; /* a thread's own copy of the gradient of the table at hand, if it has one */
 };

@@ -35,8 +35,11 @@ static void apply(const eb_backward *backward, uint32_t segment, const eb_row_gr
 static eb_error update(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *gradient, bool exact) {
     if (*lookup->faulted)
         return NULL;
-    eb_backward backward = {
-        .work = eb_open_workspace(lookup, batch), .gradient = gradient, .ending = apply, .shortcut = sum_and_apply};
+    eb_backward backward = {.work = eb_open_workspace(lookup, batch),
+                            .gradient = gradient,
+                            .ending = apply,
+                            .shortcut = sum_and_apply,
+                            .updates = true};
     const eb_workspace *work = &backward.work;
     eb_want_trainable(work);
     if (exact) {

@@ -13,8 +13,7 @@ typedef struct trial {
     float weights[IDS], gradient[SAMPLES * MOST_DIM];
     embank_table_config table;
     embank_optimizer_config optimizer;
-    embank_bad_input bad_input;
-    bool weighted;
+    bool weighted, deferred;
     struct {
         float output[SAMPLES * MOST_DIM], rows[KEPT_ROWS * MOST_DIM], state[KEPT_ROWS];
     } results;
@@ -51,7 +50,7 @@ static void run(trial *t, const char *instruction_set, int threads) {
     config.optimizer = &t->optimizer;
     config.device = EMBANK_DEVICE_CPU;
     config.threads = threads;
-    config.on_bad_input = t->bad_input;
+    config.on_bad_input = EMBANK_BAD_INPUT_SKIP;
     embank_limits limits = {.size = sizeof limits, .max_batch_size = SAMPLES, .max_indices = IDS};
     embank_batch batch = EMBANK_BATCH_INIT;
     batch.batch_size = SAMPLES;
@@ -68,8 +67,14 @@ static void run(trial *t, const char *instruction_set, int threads) {
     setenv("EMBANK_CPU_ISA", instruction_set, 1);
     ASSERT_OK(embank_create(&config, &engine));
     ASSERT_OK(embank_lookup_create(engine, &limits, &lookup));
-    if (embank_forward(lookup, &batch, &output, NULL) == EMBANK_OK)
+    ASSERT_OK(embank_forward(lookup, &batch, &output, NULL));
+    if (t->deferred) {
+        ASSERT_OK(embank_reserve(engine, t->table.rows));
+        ASSERT_OK(embank_accumulate(lookup, &gradients, NULL));
+        ASSERT_OK(embank_step(engine, NULL, NULL));
+    } else {
         ASSERT_OK(embank_backward(lookup, &gradients, NULL));
+    }
     embank_check(engine, &t->report);
     ASSERT_OK(embank_read_rows(engine, 0, EMBANK_WEIGHTS, 0, KEPT_ROWS, t->results.rows));
     if (t->optimizer.kind == EMBANK_ROWWISE_ADAGRAD)
@@ -77,7 +82,7 @@ static void run(trial *t, const char *instruction_set, int threads) {
     ASSERT_OK(embank_destroy(engine));
 }
 
-/* Plain C has only the general loops, so it is the standard for the others. */
+/* A deferred step in plain C takes only the general loops, and the rows in order, so it is the standard. */
 CPU_TEST(loops, every_width_gives_the_bits_of_plain_c) {
     static const int64_t dims[] = {1, 8, 15, 16, 17, 32, 48, 60, 64, 113, 128};
     static const int64_t rows[] = {KEPT_ROWS, 16383, 16384}; /* the last is the first to be sorted in two passes */
@@ -89,11 +94,12 @@ CPU_TEST(loops, every_width_gives_the_bits_of_plain_c) {
         t->optimizer.gradient_scale = number % 5 ? 1 : 0.3;
         t->table.scale_grad_by_freq = number % 7 == 0;
         t->weighted = number % 5 >= 3;
-        t->bad_input = EMBANK_BAD_INPUT_SKIP;
         t->offsets[1] = 20; /* whose rows must stay as they were */
         t->offsets[2] = t->offsets[2] < 20 ? 20 : t->offsets[2];
         t->gradient[0] = INFINITY;
+        t->deferred = true;
         run(t, "portable", 1);
+        t->deferred = false;
         *plain = *t;
         cr_assert_gt(plain->report.not_finite_rows, 0);
         for (int level = 0; level < 2; level++) {
@@ -113,7 +119,6 @@ CPU_TEST(loops, each_bad_id_counts_once_wherever_it_is_checked) {
         int64_t bad = 0;
         for (int i = IDS - 1; i >= 0; i -= 97, bad++)
             t->ids[i] = i % 3 == 0 ? -1 : i % 3 == 1 ? KEPT_ROWS : (int64_t)1 << 32;
-        t->bad_input = EMBANK_BAD_INPUT_SKIP;
         t->table.max_norm = number % 2 ? 0.1 : INFINITY;
         run(t, "", number < 2 ? 1 : 4);
         cr_assert_eq(t->report.skipped_indices, bad, "case %d", number);
