@@ -70,7 +70,7 @@ typedef struct eb_backend {
      * after bad offsets the output is unspecified. Shares no workspace with `group`, which may run beside it. */
     eb_error (*forward)(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *output, void *stream);
     /* Sorts the occurrences of tables that are not frozen by row. Safe on any batch; does not read the weights.
-     * With `beside_forward` it leaves room on the device for a forward. */
+     * With `beside_forward`, a forward on another stream must not keep it waiting. */
     eb_error (*group)(const eb_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream);
     /* Both, on one stream. Only for a device that `groups_in_forward`. */
     eb_error (*group_and_forward)(const eb_lookup *lookup, const eb_batch *batch, const eb_matrix *output,

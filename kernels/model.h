@@ -108,10 +108,10 @@ typedef struct eb_device {
     int index;
     int threads; /* CPU */
     int processors, shared_bytes, capability;
-    int pool_blocks, sort_blocks, sum_blocks; /* GPU: how many blocks of each kernel a multiprocessor holds */
-    bool groups_in_forward;                   /* the back end's `group_and_forward` runs the two side by side */
-    bool shares_host_memory;                  /* a GPU with no memory of its own */
-    void *own_stream;                         /* for set-up, which must not disturb a capture on the caller's streams */
+    int pool_blocks, sum_blocks; /* GPU: how many blocks of each kernel a multiprocessor holds */
+    bool groups_in_forward;      /* the back end's `group_and_forward` runs the two side by side */
+    bool shares_host_memory;     /* a GPU with no memory of its own */
+    void *own_stream;            /* for set-up, which must not disturb a capture on the caller's streams */
     char name[256];
 } eb_device;
 

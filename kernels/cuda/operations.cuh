@@ -33,7 +33,8 @@ EB_OPERATION(discard);
 
 /* Each fills in its field of the device. */
 eb_error find_pool_blocks(eb_device &device);
-eb_error find_sort_blocks(eb_device &device);
 eb_error find_sum_blocks(eb_device &device);
+
+eb_error set_up_sort(eb_device &device);
 
 } // namespace eb

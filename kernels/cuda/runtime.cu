@@ -56,8 +56,8 @@ eb_error describe(eb_device *device) {
     device->capability = probe.ptxVersion; // of the code that will run, which may be older than the card
     device->groups_in_forward = device->capability >= 90;
     snprintf(device->name, sizeof device->name, "%s", properties.name);
-    for (auto find_blocks : {find_pool_blocks, find_sort_blocks, find_sum_blocks})
-        EB_CUDA_TRY(find_blocks(*device));
+    for (auto set_up : {find_pool_blocks, find_sum_blocks, set_up_sort})
+        EB_CUDA_TRY(set_up(*device));
     cudaStream_t stream;
     EB_CUDA_TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     device->own_stream = stream;

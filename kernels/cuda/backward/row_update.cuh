@@ -405,6 +405,12 @@ struct alignas(16) RowUpdate {
         row.moment = load_moment(to);
     }
 
+    /* Asks L2 for the weights of a row that some team will soon fetch. */
+    template <int Quads>
+    __device__ void prefetch_row(Destination to, const Team &team) const {
+        each_quad<Weight, Quads>(weights, to, team, [](int, const Weight *from, uint32_t) { prefetch(from); });
+    }
+
     /* Whole warps, whose teams without a `real` row only take part in the votes. */
     template <int Quads>
     __device__ void finish(Held<Quads> &row, Destination to, const Team &team, Quad<Real> (&gradient)[Quads],

@@ -3,6 +3,7 @@
  *   Ending::Rows<Real> rows = ending.open<Real>(sum, segment, table, step)     once for each tile
  *   Destination to = rows.claim(row, entry)          one thread, once for each row
  *   rows.fetch(held, to, team)                       loads that need not wait for the sum
+ *   rows.prefetch_row(to, team)                      only if IS_LEAN: a hint, some time before a fetch
  *   rows.finish(held, to, team, sum, real)           whole warps, with the sum in registers
  *   rows.stream(to, lanes, real, gradient)           a whole warp, with the sum in memory
  *   ending.close(table)                              once for each table that is not frozen, if the batch is good

@@ -85,10 +85,12 @@ __device__ __forceinline__ void visit_seam(const SumJob &sum, const Ending &endi
     uint32_t last = index + 1, going_on = heads_going_on(sum.space, last, call.most_tiles);
     if (index >= tiles || !takes_seam<Streamed>(sum, call, seam))
         return;
-    while (going_on == ALL_LANES) {
-        for (uint32_t column = 0; column < min(seam.dim, BLOCK_MAX_DIM); column += 16) // a long chain has left L2
+    for (; going_on & 1; going_on = heads_going_on(sum.space, last += WARP, call.most_tiles)) {
+        uint32_t columns = lane_id() <= __ffs(~going_on) - 1U ? min(seam.dim, BLOCK_MAX_DIM) : 0;
+        for (uint32_t column = 0; column < columns; column += 16) // a long chain has left L2
             prefetch(sum.space.partials.head<float>(last + lane_id()) + column);
-        going_on = heads_going_on(sum.space, last += WARP, call.most_tiles);
+        if (going_on != ALL_LANES)
+            break;
     }
     last += __ffs(~going_on) - 1;
     if constexpr (Streamed)

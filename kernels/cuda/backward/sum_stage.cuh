@@ -117,6 +117,7 @@ __device__ __forceinline__ void list_runs(Memory &memory, const Entry &entry, ui
     if (item == 0)
         marks.follows_tile = entry.follows_same;
     if (entry.follows_same) {
+        memory.destinations[at] = {entry.row, 0}; // only for prefetch_row
         if (uint32_t stretch = item >> stretch_shift; precedes) {
             atomicOr(&marks.going_on[stretch / WARP], 1U << stretch % WARP);
             marks.any_going_on = true;

@@ -242,8 +242,13 @@ struct TileSum {
         uint32_t shift = __ffs(team.lanes) - 1, teams = BLOCK >> shift;
         int end = (int)memory.marks.short_runs, start = -(int)memory.marks.long_runs;
         int own = start + (int)(threadIdx.x >> shift);
+        /* With mostly single occurrences, device memory is busy enough, and asking ahead would only add to its work. */
+        bool looks_ahead = 2 * (end - start) <= (int)memory.now.tile.count;
 #pragma unroll 1
         while (__any_sync(ALL_LANES, own < end)) {
+            if constexpr (Ending::IS_LEAN)
+                if (int later = own + (int)teams; looks_ahead && later < end)
+                    memory.now.rows.template prefetch_row<Quads>(memory.destinations[later & (SUM_MAX_TILE - 1)], team);
             Quad<float> sums[Quads] = {};
             Held held = {};
             Destination to;

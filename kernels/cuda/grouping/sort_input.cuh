@@ -23,11 +23,33 @@ struct FeatureItems {
     }
 };
 
+/* The length that a segment's bags have if they are all alike, ready to divide by. */
+struct BagLength {
+    static constexpr uint32_t LONGEST = 1U << 20; // for which a division of doubles finds the reciprocal
+
+    uint32_t length; // 0 if they cannot be alike
+    uint32_t reciprocal, shift;
+
+    static __device__ BagLength of(const Job &job, const SortSegment &segment) {
+        uint32_t length = segment.count / job.batch.size;
+        if (!job.pooled || segment.member_count > 1 || length * job.batch.size != segment.count || length > LONGEST)
+            return {};
+        uint32_t shift = 32 - __clz(length - 1);
+        return {length, (uint32_t)((double)(1ULL << (31 + shift)) / length) + 1, shift};
+    }
+
+    /* item / length. The reciprocal is too large by at most 2^-31 of itself, so this is exact below 2^31. */
+    __device__ uint32_t bag_of(uint32_t item) const {
+        return __umulhi(2 * item, reciprocal) >> shift;
+    }
+};
+
 /* The items of a segment from `skipped` on. */
 struct TileInput {
     const GroupJob &group;
     const SortSegment &segment;
     uint32_t skipped;
+    BagLength bags;
 
     /* Whole warps: calls body(items) for each feature that has some of the tile's items from `first` to `end`. */
     template <class Body>
@@ -84,43 +106,55 @@ struct TileInput {
         });
     }
 
-    /* Asks L2 for the ids of a segment of one feature, a sector at a time. */
-    __device__ __forceinline__ void prefetch_ids(uint32_t count) const {
-        const eb_batch &batch = group.job.batch;
-#pragma unroll 1
-        for (uint32_t item = 4 * threadIdx.x; item < count && segment.member_count == 1; item += 4 * SORT_THREADS)
-            prefetch(low_half(batch.indices, batch.index_dtype, segment.first_position + skipped + item));
-    }
+    /* If all the tile's bags have their feature's mean length, an item's bag follows from its position. The offsets
+     * that tell are loaded beside the ids. */
+    struct EvenBags {
+        static constexpr uint32_t LOADS = SORT_ITEMS + 1;
 
-    /* The whole block. If the bags of the next `count` items all have their feature's mean length, an item's bag
-     * follows from its position. Returns that length, or else 0. */
-    __device__ __forceinline__ uint32_t even_bag_length(uint32_t count) const {
-        constexpr uint32_t IN_FLIGHT = 8, LONGEST = 1U << 15;
-        const eb_batch &batch = group.job.batch;
-        uint32_t length = uniform(segment.count / batch.size), differences = 0;
-        if (uniform(segment.member_count > 1 || length * batch.size != segment.count || length > LONGEST))
-            return 0;
-        uint32_t last = (skipped + count - 1) / length + 1, first_bag = segment.feature * batch.size;
-#pragma unroll 1
-        for (uint32_t first = skipped / length + threadIdx.x; first <= last; first += IN_FLIGHT * SORT_THREADS) {
-            uint32_t samples[IN_FLIGHT], offsets[IN_FLIGHT];
+        uint32_t length = 0;       // 0 if they cannot be even
+        uint32_t first_offset = 0; // what this thread's first should be
+        uint32_t own = 0;          // a bit for each that this thread loads
+        bool has_several = false;  // for any thread
+        uint32_t offsets[LOADS] = {};
+
+        template <class Body>
+        __device__ __forceinline__ void each_own(Body body) const {
+            if (own & 1)
+                body(0);
+            if (has_several)
 #pragma unroll
-            for (uint32_t i = 0; i < IN_FLIGHT; i++) {
-                samples[i] = min(first + i * SORT_THREADS, last);
-                offsets[i] = *low_half(batch.offsets, batch.offset_dtype, first_bag + samples[i]);
-            }
-#pragma unroll
-            for (uint32_t i = 0; i < IN_FLIGHT; i++)
-                differences |= offsets[i] ^ (segment.first_position + samples[i] * length);
+                for (uint32_t i = 1; i < LOADS; i++)
+                    if (own >> i & 1)
+                        body(i);
         }
-        return __syncthreads_or(differences != 0) ? 0 : length;
+
+        /* The whole block. It is a barrier. */
+        __device__ bool hold() const {
+            bool differs = length == 0;
+            each_own([&](uint32_t i) { differs |= offsets[i] != first_offset + i * SORT_THREADS * length; });
+            return !__syncthreads_or(differs);
+        }
+    };
+
+    __device__ __forceinline__ void load_even_bags(EvenBags &even, uint32_t count) const {
+        const eb_batch &batch = group.job.batch;
+        uint32_t length = uniform(bags.length);
+        if (length == 0 || count == 0)
+            return;
+        uint32_t first = bags.bag_of(skipped), checked = bags.bag_of(skipped + count - 1) + 2 - first;
+        even.length = length;
+        even.has_several = uniform(checked) > SORT_THREADS;
+        even.first_offset = segment.first_position + (first + threadIdx.x) * length;
+        even.own = (1U << divide_up(checked - min(checked, threadIdx.x), SORT_THREADS)) - 1;
+        const uint32_t *from =
+            low_half(batch.offsets, batch.offset_dtype, segment.feature * batch.size + first + threadIdx.x);
+        uint32_t apart = SORT_THREADS * eb_dtype_size(batch.offset_dtype);
+        even.each_own([&](uint32_t i) { even.offsets[i] = *advance(from, i, apart); });
     }
 
-    __device__ __forceinline__ void read_even_bags(SortTile &tile, uint32_t length) const {
-        uint32_t sample = skipped / length, lead = skipped - sample * length;
-        uint32_t bag = segment.feature * group.job.batch.size + sample;
-        uint32_t reciprocal = (1U << 31) / length + 1; // exact while length times the dividend is below 2^31
-        each_item([&](uint32_t i) { tile.sources[i] = bag + __umulhi(2 * (lead + tile.item(i)), reciprocal); });
+    __device__ __forceinline__ void read_even_bags(SortTile &tile) const {
+        uint32_t first_bag = segment.feature * group.job.batch.size;
+        each_item([&](uint32_t i) { tile.sources[i] = first_bag + bags.bag_of(skipped + tile.item(i)); });
     }
 
     /* The whole block. Marks each bag's first item in the tile, and the first of each warp's items that it covers, with
@@ -159,7 +193,6 @@ struct TileInput {
     __device__ __forceinline__ void read_any_bags(SortMemory &memory, SortTile &tile) const {
         uint32_t *marks = &memory.items[0].row;
         bool has_items = tile.has_warp();
-        __syncthreads();
         if (has_items)
             each_item([&](uint32_t i) { marks[tile.item(i)] = 0; });
         each_feature(0, tile.count, [&](const FeatureItems &items) { mark_bags(marks, items); });
@@ -176,11 +209,11 @@ struct TileInput {
         });
     }
 
-    /* The whole block. */
-    __device__ __forceinline__ void read_sources(SortMemory &memory, SortTile &tile, uint32_t bag_length) const {
+    /* The whole block. It begins with a barrier. */
+    __device__ __forceinline__ void read_sources(SortMemory &memory, SortTile &tile, const EvenBags &even) const {
         bool pooled = group.job.pooled;
-        if (bag_length)
-            read_even_bags(tile, bag_length);
+        if (even.hold())
+            read_even_bags(tile);
         else if (pooled)
             read_any_bags(memory, tile);
         if (!uniform(segment.by_position) || !tile.has_warp())

@@ -2,8 +2,10 @@
  * every 32nd of them, and a thread four neighbouring bins. A small tile leaves the later warps without items, so every
  * warp that has any runs the same straight code: a jump to code that has not run lately costs as much as a load.
  *
- * The warps take turns at one table of counts. Each item adds one to its digit's bin, and the count that it found
- * there is its rank in the bin. So the ranks follow the order of the items, whatever the timing. */
+ * Four neighbouring warps are a party, and take turns at one table of counts. Each item adds one to its digit's bin,
+ * and the count that it found there is its rank among the party's items of that bin. So the ranks follow the order of
+ * the items, whatever the timing. A table for each warp would take too long to add up, and one for the whole block
+ * would be slow where many items have one digit. */
 #pragma once
 
 #include "kernels/cuda/grouping/sort_tiling.cuh"
@@ -27,12 +29,38 @@ struct Bins {
     }
 };
 
+constexpr uint32_t PARTY_WARPS = 4;
+static_assert(SORT_THREADS / WARP == 4 * PARTY_WARPS, "two tables of counts, with a party in each half of a word");
+
 struct SortMemory {
-    Bins in_tile;                            // each bin's count, and then its start; zero between passes
-    Bins next;                               // where in the segment each bin's next item goes
-    Bins shifts;                             // how far each bin's items move, from the tile to the segment
+    Bins tables[2]; // the parties' counts of each bin, and then where their items start in the ordered tile
+    Bins next;      // where in the segment each bin's next item goes
     uint32_t of_warps[SORT_THREADS / WARP];  // for starts_of
     Sorted items[SORT_THREADS * SORT_ITEMS]; // last: a smaller tile allocates less of it
+
+    /* Once a tile is ordered. */
+    __device__ uint32_t start_of(uint32_t bin) {
+        return tables[0][bin] & 0xffffU;
+    }
+    /* Takes the second table's place once a tile is ordered: how far each bin's items move, from there to the segment.
+     */
+    __device__ Bins &shifts() {
+        return tables[1];
+    }
+};
+
+/* This warp's table of counts. */
+struct PartyCounts {
+    Bins &words;
+    uint32_t shift; // of the party's half of each word
+
+    explicit __device__ PartyCounts(SortMemory &memory)
+        : words(memory.tables[threadIdx.x / WARP / PARTY_WARPS / 2]), shift(threadIdx.x / WARP / PARTY_WARPS % 2 * 16) {
+    }
+
+    __device__ uint32_t own_half(uint32_t word) const {
+        return word >> shift & 0xffffU;
+    }
 };
 
 struct Digit {
@@ -82,28 +110,29 @@ __device__ __forceinline__ void meet_at([[maybe_unused]] uint32_t barrier, [[may
 #endif
 }
 
-/* Runs `body` in each warp that has items, one warp after another. */
+/* Runs `body` in each warp that has items, one warp of a party after another. */
 template <class Body>
 __device__ __forceinline__ void in_turn(uint32_t count, Body body) {
     uint32_t warp = SortTile::warp_start() / SORT_WARP_ITEMS;
-    if (warp > 0)
+    if (warp % PARTY_WARPS > 0)
         meet_at(warp, 2 * WARP);
     body();
-    if ((warp + 1) * SORT_WARP_ITEMS < count)
+    if ((warp + 1) % PARTY_WARPS > 0 && (warp + 1) * SORT_WARP_ITEMS < count)
         meet_at(warp + 1, 2 * WARP);
 }
 
+/* Both forms of rank_items leave each rank in the party's half of its word. */
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
 /* These cards serve the lanes that add to one word of shared memory in the order of the lanes. That makes ranking
  * several times cheaper than the votes below. CUDA does not promise that order, so the sums check the sort's result. */
-__device__ __forceinline__ void rank_items(Bins &counts, const SortTile &tile, Digit digit, Items &ranks) {
+__device__ __forceinline__ void rank_items(PartyCounts counts, const SortTile &tile, Digit digit, Items &ranks) {
     each_item([&](uint32_t i) {
-        ranks[i] = (uint32_t)__cvta_generic_to_shared(&counts[digit.of(tile.rows[i])]);
+        ranks[i] = (uint32_t)__cvta_generic_to_shared(&counts.words[digit.of(tile.rows[i])]);
         asm volatile("" : "+r"(ranks[i])); // worked out before the turn, which the other warps wait for
     });
     in_turn(tile.count, [&] {
         each_item([&](uint32_t i) {
-            asm volatile("atom.shared.add.u32 %0, [%0], %1;" : "+r"(ranks[i]) : "r"(blockDim.y) : "memory");
+            asm volatile("atom.shared.add.u32 %0, [%0], %1;" : "+r"(ranks[i]) : "r"(1U << counts.shift) : "memory");
         });
     });
 }
@@ -122,7 +151,7 @@ __device__ __forceinline__ uint32_t lanes_with_same(uint32_t digit) {
 
 /* The lowest of the lanes that share a digit adds for them all. Until then a rank's word holds, from its lowest byte
  * up, how many they are, the lowest one's lane, and how many come before this lane. */
-__device__ __forceinline__ void rank_items(Bins &counts, const SortTile &tile, Digit digit, Items &ranks) {
+__device__ __forceinline__ void rank_items(PartyCounts counts, const SortTile &tile, Digit digit, Items &ranks) {
     each_item([&](uint32_t i) {
         uint32_t same = lanes_with_same(digit.of(tile.rows[i]));
         ranks[i] = __popc(same) | (__ffs(same) - 1) << 8 | __popc(same & lanes_below()) << 16;
@@ -130,13 +159,15 @@ __device__ __forceinline__ void rank_items(Bins &counts, const SortTile &tile, D
     in_turn(tile.count, [&] {
         each_item([&](uint32_t i) {
             if (ranks[i] >> 16 == 0)
-                ranks[i] |= atomicAdd(&counts[digit.of(tile.rows[i])], ranks[i] & 0xffU) << 16;
+                ranks[i] |= counts.own_half(
+                                atomicAdd(&counts.words[digit.of(tile.rows[i])], (ranks[i] & 0xffU) << counts.shift))
+                            << 16;
             __syncwarp();
         });
     });
     each_item([&](uint32_t i) {
         uint32_t lowest = ranks[i] >> 8 & 0xffU, before = __shfl_sync(ALL_LANES, ranks[i] >> 16, lowest);
-        ranks[i] = before + (lowest == lane_id() ? 0 : ranks[i] >> 16);
+        ranks[i] = (before + (lowest == lane_id() ? 0 : ranks[i] >> 16)) << counts.shift;
     });
 }
 #endif
@@ -155,18 +186,40 @@ __device__ __forceinline__ BinQuad starts_of(SortMemory &memory, BinQuad counts)
     return starts;
 }
 
-/* Puts the tile into `memory.items` in the order of `digit`, and leaves each bin's start in `memory.in_tile`. It ends
- * with a barrier. */
+/* The whole block: turns the parties' counts into the places where their items start. No half of a word overflows. */
+__device__ __forceinline__ void place_parties(SortMemory &memory) {
+    BinQuad first = memory.tables[0].own(), second = memory.tables[1].own(), counts;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        counts.at[i] = (first.at[i] + second.at[i]) * 0x10001U >> 16;
+    BinQuad starts = starts_of(memory, counts);
+    first = memory.tables[0].own(); // again, as the tile leaves no registers to keep them in
+    second = memory.tables[1].own();
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        uint32_t halfway = starts.at[i] + (first.at[i] * 0x10001U >> 16);
+        first.at[i] = starts.at[i] * 0x10001U + (first.at[i] << 16);
+        second.at[i] = halfway * 0x10001U + (second.at[i] << 16);
+    }
+    memory.tables[0].own() = first;
+    memory.tables[1].own() = second;
+}
+
+/* Puts the tile into `memory.items`, in the order of `digit`. No thread may still be using the tables. It ends with a
+ * barrier. */
 __device__ __forceinline__ void order_tile(SortMemory &memory, const SortTile &tile, Digit digit) {
+    memory.tables[0].own() = memory.tables[1].own() = {};
+    __syncthreads();
     Items ranks = {};
     bool has_items = tile.has_warp();
     if (has_items)
-        rank_items(memory.in_tile, tile, digit, ranks);
+        rank_items(PartyCounts(memory), tile, digit, ranks);
     __syncthreads();
-    memory.in_tile.own() = starts_of(memory, memory.in_tile.own());
+    place_parties(memory);
     __syncthreads();
     if (has_items) {
-        each_item([&](uint32_t i) { ranks[i] += memory.in_tile[digit.of(tile.rows[i])]; });
+        PartyCounts starts(memory);
+        each_item([&](uint32_t i) { ranks[i] = starts.own_half(ranks[i] + starts.words[digit.of(tile.rows[i])]); });
         each_item([&](uint32_t i) { memory.items[ranks[i]] = {tile.rows[i], tile.sources[i]}; });
     }
     __syncthreads();

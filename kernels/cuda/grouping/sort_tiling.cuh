@@ -1,11 +1,11 @@
-/* The sizes of the sort's tiles and chunks, and of its grid. A sort's result depends on none of them. */
+/* The sizes of the sort's tiles and chunks. A sort's result depends on none of them. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
 
 namespace eb {
 
-constexpr uint32_t SORT_THREADS = 512, SORT_BLOCKS_PER_SM = 2;
+constexpr uint32_t SORT_THREADS = 512;
 constexpr uint32_t SORT_ITEMS = 16; // per thread
 constexpr uint32_t SORT_WARP_ITEMS = WARP * SORT_ITEMS;
 constexpr uint32_t SORT_DIGIT_BITS = 11;
@@ -15,11 +15,6 @@ constexpr uint32_t SORT_BINS = 1U << SORT_DIGIT_BITS;
  * on sm_75. */
 inline uint32_t sort_tile_items(const eb_device &device) {
     return SORT_THREADS * (device.shared_bytes >= 96 * 1024 ? SORT_ITEMS : SORT_ITEMS / 2);
-}
-
-/* Two blocks fill an SM. Beside a forward, one leaves it half: they are bound by different things. */
-inline uint32_t sort_blocks(const eb_device &device, bool beside_forward) {
-    return device.processors * (beside_forward ? 1 : device.sort_blocks);
 }
 
 /* A segment of more than one tile is cut into chunks, and a block takes one chunk at a time. Every chunk reads the

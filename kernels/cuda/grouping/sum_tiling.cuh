@@ -5,6 +5,8 @@
 
 namespace eb {
 
+constexpr uint32_t LEAST_SHARE = 2; // of a tile, for each team
+
 /* What some occurrences ask of the device. Where the update holds state for each element, a multiprocessor has room
  * for three blocks in place of four, and each occurrence counts for that much more. */
 struct SumLoad {
@@ -20,6 +22,13 @@ struct SumLoad {
 /* How a batch is cut: each team of a block gets about `share` occurrences of a tile, counted in sixteenths. */
 struct SumCut {
     uint32_t share;
+    uint32_t last_wave_turns = 0; // 0 if there is only one wave
+
+    /* For a segment that starts so many turns before the batch's end. The device is partly idle while the last tiles
+     * end, so those are half as large. */
+    __host__ __device__ SumCut with_left(uint32_t turns) const {
+        return {turns < last_wave_turns && share >= 32 * LEAST_SHARE ? share / 2 : share};
+    }
 
     /* A power of two, and no longer than a full tile allows. */
     __host__ __device__ uint32_t stretch(uint32_t lanes) const {
@@ -43,7 +52,7 @@ struct SumCut {
 struct SumTiling {
     /* A team's share of a tile. A longer one spreads the cost of staging, and a shorter one leaves less of the device
      * idle while the last tiles end, which counts for more when there are few waves. */
-    static constexpr uint32_t LEAST_SHARE = 2, SHORT_SHARE = 16, LONG_SHARE = 32, FEW_WAVES = 4;
+    static constexpr uint32_t SHORT_SHARE = 16, LONG_SHARE = 32, FEW_WAVES = 4;
 
     uint32_t room;            // whole tiles in one wave of blocks, as each segment's last tile may be short
     bool holds_state = false; // for any of the lookup's tables
@@ -66,7 +75,7 @@ struct SumTiling {
         if (waves > 1 && waves <= FEW_WAVES)
             waves = waves_at(load, SHORT_SHARE);
         uint32_t share = divide_up(16 * divide_up(load.turns, waves ? waves : 1), room);
-        return {share > 16 * LEAST_SHARE ? share : 16 * LEAST_SHARE};
+        return {share > 16 * LEAST_SHARE ? share : 16 * LEAST_SHARE, waves > 1 ? load.turns / waves : 0};
     }
 
     /* For any batch of up to `ids` in this many features, whose teams have up to `lanes`. */
@@ -74,7 +83,8 @@ struct SumTiling {
         SumLoad most = SumLoad::of(ids, lanes, holds_state);
         most.turns += features;
         uint32_t few = std::min(waves_at(most, SHORT_SHARE), divide_up(FEW_WAVES * LONG_SHARE, SHORT_SHARE));
-        uint32_t in_waves = room * std::max(waves_at(most, LONG_SHARE), few) + ids / SUM_MAX_TILE;
+        uint32_t waves = std::max(waves_at(most, LONG_SHARE), few);
+        uint32_t in_waves = room * (waves + (waves > 1)) + ids / SUM_MAX_TILE;
         return std::min(in_waves, ids / SumCut{16 * LEAST_SHARE}.largest_tile(lanes)) + std::min(features, ids);
     }
 };
