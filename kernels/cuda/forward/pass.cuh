@@ -152,7 +152,7 @@ __device__ __forceinline__ void for_each_pass(const ForwardJob &forward, Stage &
 __device__ __forceinline__ PassOutput output_of(const ForwardJob &forward, const Stage &stage,
                                                 const eb_feature &feature, uint32_t dim) {
     return {forward.output_at(stage.pass.first_bag - stage.tile.feature * forward.job.batch.size, feature.column), dim,
-            (uint8_t)forward.output.dtype, forward.has_aligned_rows && (feature.column | dim) % 4 == 0, NO_DIVISOR};
+            (uint16_t)forward.output.dtype, forward.has_aligned_rows && (feature.column | dim) % 4 == 0, NO_DIVISOR};
 }
 
 /* A team's part in the next few bags of a pass. */

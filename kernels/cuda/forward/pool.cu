@@ -34,9 +34,9 @@ __device__ __forceinline__ void count_rows(const ForwardJob &forward, const Stag
     }
 }
 
-__host__ __device__ bool walks_slowly(const eb_table &table, const eb_feature &feature) {
-    return feature.pooling == EB_MAX || table.dtype == EB_F64 ||
-           (table.borrowed && !has_whole_vectors(table, table.dtype == EB_F32 ? 4 : 8));
+/* Whether a table's rows are whole, aligned vectors of 16 bytes. The engine's own always are. */
+__host__ __device__ bool has_plain_rows(const eb_table &table) {
+    return has_whole_vectors(table, table.dtype == EB_F32 ? 4 : 8);
 }
 
 /* The rare walks are a call. Inlined, they would have their addresses worked out ahead of the usual ones, and spilled.
@@ -61,24 +61,27 @@ __device__ __noinline__ void walk_slowly(const ForwardJob &forward) {
 __device__ __forceinline__ void pool_pass(const ForwardJob &forward, Stage &stage, const eb_feature &feature,
                                           const PassBags &bags) {
     const eb_table &table = forward.job.tables[feature.table];
+    eb_dtype dtype = table.dtype;
+    uint32_t dim = table.dim;
+    bool is_borrowed = table.borrowed;
     StageReport staged = stage_rows<true>(forward, stage, {table, feature.padding, bags.first_position, bags.ids});
     __syncwarp();
-    eb_dtype dtype = table.dtype;
-    PassOutput output = output_of(forward, stage, feature, table.dim);
+    PassOutput output = output_of(forward, stage, feature, dim);
     if (feature.pooling == EB_MEAN) {
         count_rows(forward, stage, bags, staged.may_have_zeros);
         output.divisor = staged.may_have_zeros ? BAG_COUNT : BAG_LENGTH;
     }
     if (bags.slot != EB_NO_ROW)
         output = {in_slot<char>(forward.space.values, bags.slot), output.dim,
-                  (uint8_t)(dtype == EB_F64 ? EB_F64 : EB_F32), true, NO_DIVISOR};
+                  (uint16_t)(dtype == EB_F64 ? EB_F64 : EB_F32), true, NO_DIVISOR};
     if (own_lane() == 0) {
         stage.output = output;
         if (staged.has_fault)
             stage.has_fault = true;
     }
     __syncwarp();
-    if (walks_slowly(table, feature) || output.dtype == EB_F64)
+    if (feature.pooling == EB_MAX || dtype == EB_F64 || output.dtype == EB_F64 ||
+        (is_borrowed && !has_plain_rows(table)))
         walk_slowly(forward);
     else if (forward.job.batch.weights)
         with_narrow_type(dtype, [&](auto type) { walk<decltype(type), WEIGHTED>(forward, stage); });
@@ -117,7 +120,8 @@ uint32_t feature_to_start_at(const eb_lookup &lookup) {
         uint32_t index = turn < count ? turn : turn - count;
         const eb_feature &feature = lookup.host_features[index];
         const eb_table &table = lookup.model->host_tables[feature.table];
-        bool slow = walks_slowly(table, feature) || table.map || (uint64_t)table.dim * count > 2ULL * lookup.width;
+        bool slow = feature.pooling == EB_MAX || table.dtype == EB_F64 || !has_plain_rows(table) || table.map ||
+                    (uint64_t)table.dim * count > 2ULL * lookup.width;
         if (slow && quick > longest) {
             longest = quick;
             best = index;

@@ -12,7 +12,7 @@ namespace eb {
 
 /* What only the slow walks need. */
 struct PassDetail {
-    uint32_t *winners; // as Pass::to
+    uint32_t *winners; // of the first sample, as PassOutput::data
     bool has_whole_quads;
 };
 

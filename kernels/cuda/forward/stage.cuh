@@ -13,7 +13,7 @@ struct alignas(16) PassBags {
     uint32_t step;       // from one StagedBag to the next, if all are of one length; else 0, and they are listed
     uint32_t slot;       // of a piece; EB_NO_ROW for whole bags
     uint32_t first_bag, first_position, ids;
-    bool are_single_ids;
+    uint32_t are_single_ids;
 };
 
 enum Divisor : uint8_t { NO_DIVISOR, BAG_LENGTH, BAG_COUNT };
@@ -22,7 +22,7 @@ enum Divisor : uint8_t { NO_DIVISOR, BAG_LENGTH, BAG_COUNT };
 struct alignas(16) PassOutput {
     char *data; // the first sample's columns
     uint32_t dim;
-    uint8_t dtype;
+    uint16_t dtype;
     bool has_aligned_quads;
     Divisor divisor;
 };
@@ -32,8 +32,8 @@ struct alignas(16) Stage {
     static constexpr uint32_t NOTHING = STAGED_IDS; // a chunk of zeros, with weight 0, starts here
 
     const char *rows[STAGED_IDS + CHUNK];
-    uint32_t list[WARP]; // see StagedBag
-    Tile tile;           // what is left of it
+    uint32_t list[WARP];   // see StagedBag
+    alignas(16) Tile tile; // what is left of it
     PassBags pass;
     PassOutput output;
     bool has_fault;

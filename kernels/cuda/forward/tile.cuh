@@ -30,7 +30,7 @@ __device__ __forceinline__ uint32_t small_quotient(uint32_t count, uint32_t unit
 }
 
 /* The pieces of bags that start at a cost in [from, to). */
-struct alignas(16) Tile {
+struct Tile {
     uint32_t feature;
     uint32_t bag; // a guess at the first
     uint32_t from, to;
@@ -48,13 +48,13 @@ __device__ __forceinline__ Tile find_tile(const ForwardJob &forward, uint32_t wa
         return min(__float2uint_rz((float)cost * ((float)tiles * rough_reciprocal(total))), tiles) + feature;
     };
     auto first_warp_of = [&](uint32_t feature) { return first_warp(feature, forward.cost_before(feature * size)); };
+    uint32_t guess = (uint32_t)((float)warp * forward.features_per_warp);
+    uint32_t first = min(guess - min(guess, WARP / 2), features - min(features, WARP - 1));
+    uint32_t probe = min(first + lane_id(), features), cost = forward.cost_before(probe * size);
     if (forward.first_feature > 0) {
         warp += first_warp_of(forward.first_feature);
         warp = min(warp, warp - forward.warps);
     }
-    uint32_t guess = (uint32_t)((float)warp * forward.features_per_warp);
-    uint32_t first = min(guess - min(guess, WARP / 2), features - min(features, WARP - 1));
-    uint32_t probe = min(first + lane_id(), features), cost = forward.cost_before(probe * size);
     uint32_t start = first_warp(probe, cost), held = __popc(__ballot_sync(ALL_LANES, start <= warp));
     if (held % WARP == 0) {
         first = find_last(0, features, [&](uint32_t feature) { return first_warp_of(feature) <= warp; });

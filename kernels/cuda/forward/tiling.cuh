@@ -71,6 +71,8 @@ struct ForwardTiling {
         constexpr uint32_t ROUNDS = 16, IDS = STAGED_IDS - 2 * CHUNK;
         uint32_t teams = std::max(WARP / width, 1U), slabs = divide_up(width, WARP),
                  length = std::clamp(mean_length, 1U, PIECE);
+        if (2 * length > IDS)
+            return {teams * CHUNK, length + CHUNK};
         uint32_t bags = std::min(IDS / length, ROUNDS * teams / slabs / divide_up(length, CHUNK));
         return {teams * CHUNK, std::max(std::max(bags, 1U) * (length + CHUNK), STAGED_IDS / slabs)};
     }
