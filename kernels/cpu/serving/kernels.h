@@ -5,6 +5,7 @@
 #include "kernels/cpu/serving/sum.h"
 
 #define OUTPUTS_AHEAD 32
+#define NARROW_DIM 16 /* a cache line of f32 */
 
 /* Returns whether any id is bad. `dtype` is a constant, and the first loop is written so that the compiler vectorizes
  * it. */
@@ -89,14 +90,19 @@ EB_INLINE void copy_as(const eb_served_table *given, const eb_found_row *rows, u
     const size_t ahead = eb_served_rows_ahead(given, table.pitch), size = eb_dtype_size(out.dtype),
                  out_pitch = out.stride * size;
     char *to = out.data;
-    if (table.dim <= LANES && out.dtype == EB_F32) { /* the loops below would cost more than such a row does */
+    if (table.dim <= NARROW_DIM && out.dtype == EB_F32) { /* the loops below would cost more than such a row does */
         for (size_t i = 0; i < count; i++, to += out_pitch) {
             eb_prefetch(rows[i + ahead], 1);
             eb_prefetch(rows[i + ahead] + table.pitch - 1, 1);
             eb_prefetch((uintptr_t)to + OUTPUTS_AHEAD * out_pitch, 1);
-            store_reals(to, table.dim,
-                        rows[i] > EB_FOUND_UNSEEN ? load_values(&table, encoding, rows[i], 0, table.dim) + zero
-                                                  : (vector){0});
+            UNROLLED for (uint32_t column = 0; column < NARROW_DIM; column += LANES) {
+                if (column >= table.dim)
+                    break;
+                const int lanes = lanes_from(column, table.dim);
+                store_reals(to + column * sizeof(float), lanes,
+                            rows[i] > EB_FOUND_UNSEEN ? load_values(&table, encoding, rows[i], column, lanes) + zero
+                                                      : (vector){0});
+            }
         }
         return;
     }
