@@ -14,6 +14,7 @@
 
 #include "kernels/cuda/backward/gradient_source.cuh"
 #include "kernels/cuda/backward/team.cuh"
+#include "kernels/cuda/grouping/packed_source.cuh"
 
 namespace eb {
 
@@ -36,6 +37,10 @@ struct SumTile : SummedSegment {
     uint32_t segment, index; // the index is among the tiles of all classes
     uint32_t first, count;   // of its occurrences
     uint32_t tiles_in_class;
+
+    __device__ PackedSource packed_source(const Job &job) const {
+        return PackedSource::of(job, by_position && job.pooled && only_feature != EB_NO_ROW, end - start);
+    }
 };
 
 /* A whole warp finds a tile by its number in the class. The count is 0 if there is none, or the batch is bad. The table
@@ -95,9 +100,15 @@ template <class Real>
 __device__ __forceinline__ Source<Real> source_of(const SumJob &sum, const SumTile &tile, uint32_t row,
                                                   uint32_t sorted_source, bool by_frequency) {
     const Job &job = sum.job;
-    uint32_t bag = tile.by_position && job.pooled ? sum.group.bag_of[sorted_source] : sorted_source;
+    uint32_t bag = sorted_source, position = sorted_source;
+    if (PackedSource packed = tile.packed_source(job); packed.fits()) {
+        bag = tile.only_feature * job.batch.size + packed.sample(sorted_source);
+        position = job.offset(tile.only_feature * job.batch.size) + packed.item(sorted_source);
+    } else if (tile.by_position && job.pooled) {
+        bag = sum.group.bag_of[position];
+    }
     uint32_t feature = tile.only_feature != EB_NO_ROW ? tile.only_feature : bag / job.batch.size;
-    Source<Real> source = source_of<Real>(job, sum.incoming, feature, bag, sorted_source, true);
+    Source<Real> source = source_of<Real>(job, sum.incoming, feature, bag, position, true);
     source.factor *= (Real)sum.incoming.scale;
     if (by_frequency)
         source.factor /= (Real)frequency_of(sum, tile, row);

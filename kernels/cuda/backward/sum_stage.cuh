@@ -48,7 +48,8 @@ struct alignas(16) TileHeading {
     SumTile tile;
     typename Ending::template Rows<float> rows;
     int64_t step;
-    uint32_t first_column; // in the gradient, if usual
+    uint32_t first_column;   // in the gradient, if usual
+    uint32_t first_position; // of the feature, if its sources are packed
     uint32_t lanes;
     bool usual;    // unpooled, or one feature under sum or mean with f32 weights or none
     bool averages; // if usual
@@ -67,6 +68,7 @@ struct alignas(16) TileHeading {
         frozen = is_frozen;
         by_frequency = scales;
         first_column = job.pooled ? sum.incoming.columns.start(feature.column, index) : 0;
+        first_position = tile.packed_source(job).fits() ? job.offset(index * job.batch.size) : 0;
         lanes = team_lanes(tile.dim);
         averages = feature.pooling == EB_MEAN;
         bool usual_bags =
@@ -165,12 +167,15 @@ __device__ __forceinline__ void stage_usual_sources(const SumJob &sum, TileMemor
         bags[round] = read[round].source;
         factors[round] = 1;
     }
+    uint32_t first_bag = job.pooled ? tile.only_feature * job.batch.size : 0;
     if (tile.by_position && job.pooled) {
+        PackedSource packed = tile.packed_source(job);
+        const float *weights = static_cast<const float *>(job.batch.weights) + memory.now.first_position;
 #pragma unroll
         for (uint32_t round = 0; round < ROUNDS; round++) {
-            if (is_real(round)) {
-                bags[round] = sum.group.bag_of[read[round].source];
-                factors[round] = static_cast<const float *>(job.batch.weights)[read[round].source];
+            if (uint32_t source = read[round].source; is_real(round)) {
+                bags[round] = packed.fits() ? first_bag + packed.sample(source) : sum.group.bag_of[source];
+                factors[round] = weights[packed.fits() ? packed.item(source) : source];
             }
         }
     }
@@ -181,7 +186,7 @@ __device__ __forceinline__ void stage_usual_sources(const SumJob &sum, TileMemor
             counts[round] = is_real(round) ? sum.incoming.bag_counts[bags[round]] : 1;
         each_round(tile.count, [&](uint32_t round, uint32_t) { factors[round] /= (float)counts[round]; });
     }
-    uint32_t first_bag = job.pooled ? tile.only_feature * job.batch.size : 0, column = memory.now.first_column;
+    uint32_t column = memory.now.first_column;
     each_round(tile.count, [&](uint32_t round, uint32_t item) {
         uint32_t line = bags[round] - first_bag;
         factors[round] *= sum.incoming.narrow_scale;

@@ -283,29 +283,26 @@ __device__ __forceinline__ void sum_staged_tile(const SumJob &sum, TileMemory<En
                                                          : sizeof(std::conditional_t<ALIGNED, G, float>) == 4 ? 3
                                                                                                               : USUAL;
     uint32_t dim = memory.now.tile.dim, lanes = memory.now.lanes;
+    auto sum_full_rows = [&](uint32_t known_lanes) {
+        TileSum<Ending, G, 2, USUAL>{sum, memory, Team::of_full_row(known_lanes)}.sum_runs();
+    };
     if constexpr (ALIGNED) {
         if (dim <= ONE_QUAD_MAX_DIM) {
             __builtin_assume(lanes <= 4);
             return TileSum<Ending, G, 1, USUAL>{sum, memory, {lanes, dim, 4 * (threadIdx.x & (lanes - 1))}}.sum_runs();
         }
         if constexpr (Ending::IS_LEAN) {
-            if (dim == Team::FULL_SPACING) {
-                Team team = Team::of(Team::FULL_SPACING / 8, Team::FULL_SPACING);
-                team.full = true;
-                return TileSum<Ending, G, 2, USUAL>{sum, memory, team}.sum_runs();
-            }
-            if (dim == 2 * WARP_MAX_DIM) {
-                Team team = Team::of(2 * WARP, 2 * WARP_MAX_DIM);
-                team.spacing = Team::FULL_SPACING;
-                team.full = true;
-                return TileSum<Ending, G, 2, USUAL>{sum, memory, team}.sum_runs();
-            }
+            if (dim == 32)
+                return sum_full_rows(4);
+            if (dim == 512)
+                return sum_full_rows(2 * WARP);
         }
-        if (dim == 8 * lanes && lanes >= 8 && lanes <= WARP) {
+        if (lanes >= 8 && lanes <= WARP) {
+            if (dim == 8 * lanes)
+                return sum_full_rows(lanes);
             Team team = Team::of(lanes, dim);
             team.spacing = Team::FULL_SPACING;
-            team.full = true;
-            return TileSum<Ending, G, 2, USUAL>{sum, memory, team}.sum_runs();
+            return TileSum<Ending, G, 2, UNPAIRED>{sum, memory, team}.sum_runs();
         }
     }
     TileSum<Ending, G, 2, UNPAIRED>{sum, memory, Team::of(lanes, dim)}.sum_runs();

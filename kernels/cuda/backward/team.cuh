@@ -24,6 +24,14 @@ struct Team {
         return {lanes, dim, 4 * (lane + (lane & ~7U)), min(4 * lanes, FULL_SPACING), false};
     }
 
+    /* For a row that fills both quads of every lane. */
+    static __device__ Team of_full_row(uint32_t lanes) {
+        Team team = of(lanes, 8 * lanes);
+        team.spacing = lanes >= 8 ? FULL_SPACING : 4 * lanes;
+        team.full = true;
+        return team;
+    }
+
     __device__ uint32_t lane() const {
         return threadIdx.x & (lanes - 1);
     }

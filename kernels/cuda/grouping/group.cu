@@ -224,7 +224,7 @@ eb_error set_up_sort(eb_device &device) {
 eb_error group(const eb_lookup *lookup, const eb_batch *batch, bool beside_forward, void *stream) {
     const eb_model &model = *lookup->model;
     uint32_t ids = batch->index_count, segments = lookup->segment_count, bits = 0;
-    uint32_t most_blocks = model.device.processors;
+    uint32_t most_blocks = sort_blocks(model.device, ids, beside_forward);
     for (uint32_t i = 0; i < segments; i++) {
         const eb_segment &segment = lookup->host_segments[i];
         bits = std::max(bits, bits_to_sort(model.host_tables[segment.table], segment, model.skip_bad_indices));

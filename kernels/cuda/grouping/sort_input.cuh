@@ -1,6 +1,7 @@
 /* Reads a tile of a segment's occurrences from the batch: each one's row, and its bag or position as its source. */
 #pragma once
 
+#include "kernels/cuda/grouping/packed_source.cuh"
 #include "kernels/cuda/grouping/sort_plan.cuh"
 #include "kernels/cuda/grouping/sort_tile.cuh"
 
@@ -218,6 +219,13 @@ struct TileInput {
             read_any_bags(memory, tile);
         if (!uniform(segment.by_position) || !tile.has_warp())
             return;
+        PackedSource packed = PackedSource::of(group.job, segment.member_count == 1, segment.count);
+        if (uniform(pooled && packed.fits())) {
+            uint32_t first_bag = segment.feature * group.job.batch.size;
+            return each_item([&](uint32_t i) {
+                tile.sources[i] = packed.pack(tile.sources[i] - first_bag, skipped + tile.item(i));
+            });
+        }
         each_feature_of_warp(tile, [&](const FeatureItems &items) {
             uint32_t own = items.own(), position = tile.item(0) + items.to_position;
             uint32_t *bags = group.space.bag_of + (int32_t)position;

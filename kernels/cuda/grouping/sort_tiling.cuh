@@ -1,4 +1,4 @@
-/* The sizes of the sort's tiles and chunks. A sort's result depends on none of them. */
+/* The sizes of the sort's tiles and chunks, and of its grid. A sort's result depends on none of them. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -15,6 +15,13 @@ constexpr uint32_t SORT_BINS = 1U << SORT_DIGIT_BITS;
  * on sm_75. */
 inline uint32_t sort_tile_items(const eb_device &device) {
     return SORT_THREADS * (device.shared_bytes >= 96 * 1024 ? SORT_ITEMS : SORT_ITEMS / 2);
+}
+
+/* One for each multiprocessor ends the sort soonest. But beside a long forward, both end sooner if the forward has some
+ * multiprocessors to itself. */
+inline uint32_t sort_blocks(const eb_device &device, uint32_t ids, bool beside_forward) {
+    bool is_long = ids > device.processors * sort_tile_items(device);
+    return beside_forward && is_long ? divide_up(3 * device.processors, 4) : device.processors;
 }
 
 /* A segment of more than one tile is cut into chunks, and a block takes one chunk at a time. Every chunk reads the
