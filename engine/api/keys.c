@@ -113,7 +113,7 @@ embank_status embank_get_key_state(embank_engine *engine, int64_t table, embank_
 /* Every refusal comes before the table is cleared. */
 static embank_status set_state(eb_keys *keys, uint32_t table, const embank_key_state *state) {
     EB_TRY(eb_keys_check_not_pending(keys, table, "take other ids"));
-    EB_TRY(eb_keys_check_distinct(state->ids, (uint32_t)state->rows));
+    EB_TRY(eb_keys_check_distinct(keys, state->ids, (uint32_t)state->rows));
     if (state->counts)
         EB_TRY(eb_keys_check_counts(state->counts));
     for (int64_t row = 0; row < state->rows; row++)

@@ -2,11 +2,14 @@
 
 #include "engine/keys/growth.h"
 
+#include <omp.h>
 #include <stdlib.h>
 
 /* Inserted rows pass through a buffer of about this size. */
 #define STAGED_BYTES ((size_t)32 << 20)
 #define IDS_AHEAD 16 /* of a search on the host, whose bucket is fetched early */
+#define IDS_FOR_ONE_THREAD 65536
+#define MOST_THREADS 16
 #define LARGEST_COUNT ((int64_t)1 << 56)
 
 /* The ids of one call, with their rows, on the host and on the device. */
@@ -62,18 +65,39 @@ embank_status eb_keys_find(eb_keys *keys, uint32_t table, const int64_t *ids, ui
     return close_list(&list, status);
 }
 
-embank_status eb_keys_check_distinct(const int64_t *ids, uint32_t count) {
-    const eb_key_index seen = {eb_calloc(eb_buckets_for(count), sizeof(eb_bucket), "a list of ids"),
-                               eb_buckets_for(count), 0};
-    EB_NEED(seen.buckets);
-    uint32_t i = 0;
-    for (; i < count && eb_find_row(&seen, ids[i]) == EB_NO_ROW; i++) {
-        if (i + IDS_AHEAD < count)
-            __builtin_prefetch(&seen.buckets[eb_home_bucket(&seen, ids[i + IDS_AHEAD])]);
-        eb_index_add(&seen, ids[i], i);
+/* Looks only at the ids of one part, which a hash chooses. `repeat` receives the place of the first that is given
+ * again, if there is one. False if memory runs out. */
+static bool find_repeat(const int64_t *ids, uint32_t count, uint32_t part, uint32_t parts, uint32_t *repeat) {
+    uint32_t *places = malloc(((size_t)count + 1) * sizeof *places), own = 0;
+    for (uint32_t i = 0; places && i < count; i++) {
+        places[own] = i;
+        own += eb_key_shard(ids[i], parts) == part;
     }
+    const eb_key_index seen = {calloc(eb_buckets_for(own), sizeof(eb_bucket)), eb_buckets_for(own), 0};
+    const bool has_memory = places && seen.buckets;
+    for (uint32_t i = 0; has_memory && i < own && places[i] < *repeat; i++) {
+        if (i + IDS_AHEAD < own)
+            eb_fetch_bucket(&seen, ids[places[i + IDS_AHEAD]]);
+        if (eb_find_row(&seen, ids[places[i]]) == EB_NO_ROW)
+            eb_index_add(&seen, ids[places[i]], i);
+        else
+            *repeat = places[i];
+    }
+    free(places);
     free(seen.buckets);
-    return i == count ? EMBANK_OK : EB_REFUSE("id %" PRId64 " is given twice; the ids must differ", ids[i]);
+    return has_memory;
+}
+
+embank_status eb_keys_check_distinct(const eb_keys *keys, const int64_t *ids, uint32_t count) {
+    const int asked = keys->tables->settings->config.threads, threads = asked > 0 ? asked : omp_get_max_threads();
+    uint32_t repeat = UINT32_MAX;
+    bool has_memory = true;
+#pragma omp parallel num_threads(threads < MOST_THREADS ? threads : MOST_THREADS) if (count > IDS_FOR_ONE_THREAD) reduction(min : repeat) reduction(&& : has_memory)
+    has_memory = find_repeat(ids, count, (uint32_t)omp_get_thread_num(), (uint32_t)omp_get_num_threads(), &repeat);
+    if (!has_memory)
+        return EB_FAIL(EMBANK_OUT_OF_MEMORY, "out of host memory: more is needed to compare %" PRIu32 " ids", count);
+    return repeat == UINT32_MAX ? EMBANK_OK
+                                : EB_REFUSE("id %" PRId64 " is given twice; the ids must differ", ids[repeat]);
 }
 
 /* Gives the next rows to the ids that have none, in their order. `fresh` has room for all of the list's ids. */
@@ -119,7 +143,7 @@ static embank_status write_weights(const id_list *list, const char *weights, siz
 embank_status eb_keys_insert(eb_keys *keys, uint32_t table, const int64_t *ids, uint32_t count, const void *weights) {
     if (count == 0)
         return EMBANK_OK;
-    EB_TRY(eb_keys_check_distinct(ids, count));
+    EB_TRY(eb_keys_check_distinct(keys, ids, count));
     const eb_table *placed = &keys->tables->model.host_tables[table];
     const size_t row_bytes = (size_t)placed->dim * eb_dtype_size(placed->dtype),
                  fitting = STAGED_BYTES / (row_bytes + 1) + 1;

@@ -12,7 +12,7 @@ embank_status eb_keys_remove(eb_keys *keys, uint32_t table, const int64_t *ids, 
 /* Refuses while the table has a pending gradient, which names rows. `action` ends "so it cannot". */
 embank_status eb_keys_check_not_pending(const eb_keys *keys, uint32_t table, const char *action);
 /* Refuses a list that has an id twice. */
-embank_status eb_keys_check_distinct(const int64_t *ids, uint32_t count);
+embank_status eb_keys_check_distinct(const eb_keys *keys, const int64_t *ids, uint32_t count);
 /* Refuses saved counts, EMBANK_KEY_COUNTS of them, that no table could have. */
 embank_status eb_keys_check_counts(const void *counts);
 

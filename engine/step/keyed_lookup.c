@@ -147,7 +147,7 @@ static size_t survey_tables(keyed_lookup *lookup) {
         const size_t pitch = table->ids ? (size_t)table->stride * eb_dtype_size(table->dtype) : 0;
         lookup->job.guest_pitch = pitch > lookup->job.guest_pitch ? pitch : lookup->job.guest_pitch;
         lookup->job.evicts |= map->history.width > 0;
-        lookup->job.counts_uses |= eb_uses_of(&map->history, 0) != NULL;
+        lookup->job.needs_counts |= eb_uses_of(&map->history, 0) != NULL || map->sketch.words;
         lookup->has_ordinary |= !table->ids;
         if (table->ids && !map->unseen_zeros)
             guests = (size_t)1 + plan->feature_count + plan->max_indices;
@@ -166,8 +166,9 @@ static size_t lay_out(keyed_lookup *lookup, size_t guests, uintptr_t base) {
     CARVE(job->space.header, 1, sizeof(eb_key_header));
     CARVE(job->space.intakes, plan->segment_count, sizeof(eb_key_intake));
     CARVE(job->space.misses, ids, sizeof(eb_key_miss));
-    CARVE(job->space.notes, counted, sizeof(eb_key_note));
-    CARVE(job->space.tallies, 2 * counted, sizeof(eb_key_tally));
+    CARVE(job->space.followers, counted, sizeof(eb_key_follower));
+    CARVE(job->space.notes, job->evicts ? counted : 0, sizeof(eb_key_note));
+    CARVE(job->space.tallies, 2 * counted, sizeof(uint32_t));
     CARVE(job->space.victims, job->evicts ? counted : 0, sizeof(uint32_t));
     CARVE(job->space.marks, mark_words, sizeof(uint32_t));
     CARVE(job->space.marks_before, mark_words, sizeof(uint32_t));

@@ -5,7 +5,7 @@ target_sources(embank PRIVATE backward/accumulate.cu backward/align_gradient.cu 
                backward/sum_plan.cu backward/update.cu backward/update_full.cu backward/update_lean.cu
                backward/weight_gradient.cu backward/write_gradient.cu)
 target_sources(embank PRIVATE exchange/exchange.cu)
-target_sources(embank PRIVATE keys/find.cu keys/keys.cu keys/region.cu keys/settle.cu)
+target_sources(embank PRIVATE keys/find.cu keys/keys.cu keys/region.cu keys/review.cu keys/settle.cu)
 target_sources(embank PRIVATE serving/pool.cu serving/serving.cu serving/unpooled.cu)
 target_compile_definitions(embank PRIVATE EMBANK_WITH_CUDA)
 target_include_directories(embank SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

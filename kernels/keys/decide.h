@@ -8,45 +8,62 @@
 
 #define EB_MARK_WORDS_AT_ONCE 8 /* by each member of a crew */
 
-EB_TOGETHER bool eb_is_same_id(const eb_key_job *job, uint32_t position, uint32_t table, int64_t id) {
-    return eb_raw_id(job, position) == id && job->features[job->space.notes[position].feature].table == table;
+/* Other threads may be lowering a tally's `earliest`, but only to another feature of the same table. */
+EB_TOGETHER const eb_feature *eb_feature_of(const eb_key_job *job, const eb_key_miss *miss) {
+    return &job->features[(uint32_t)eb_atomic_load_64(&miss->earliest)];
 }
 
-/* Finds or makes the tally of a miss's id. A tally holds no id, but a position where the batch has it. */
-EB_TOGETHER void eb_tally_miss(const eb_key_job *job, eb_key_miss *miss, uint32_t tally_count) {
-    const uint32_t table = job->features[miss->feature].table, mine = miss->position + 1;
-    const int64_t id = eb_raw_id(job, miss->position);
-    const eb_key_map *map = &job->maps[table];
-    uint32_t at = eb_hash_below(eb_mix64((uint64_t)id + map->index.salt), tally_count);
-    for (;; at = at + 1 == tally_count ? 0 : at + 1) {
-        uint32_t *first = &job->space.tallies[at].first, seen = eb_atomic_load(first);
-        seen = seen ? seen : eb_atomic_replace(first, 0, mine);
-        if (seen == 0 || eb_is_same_id(job, seen - 1, table, id)) {
-            if (mine < seen)
-                eb_atomic_lower(first, mine);
-            break;
+EB_TOGETHER uint32_t *eb_mark_of(const eb_key_job *job, const eb_key_miss *tally) {
+    return &job->space.marks[eb_mark_word((uint32_t)tally->earliest, (uint32_t)(tally->earliest >> 32))];
+}
+
+EB_TOGETHER uint32_t eb_mark_bit(const eb_key_miss *tally) {
+    return 1U << (tally->earliest >> 32) % 32;
+}
+
+/* Makes miss `number` its id's tally, or adds it to the one that there is. The search begins at entry `at`. */
+EB_TOGETHER void eb_tally_miss(const eb_key_job *job, uint32_t number, uint32_t table, uint32_t at, uint32_t entries) {
+    eb_key_miss *miss = &job->space.misses[number];
+    for (;; at = at + 1 == entries ? 0 : at + 1) {
+        const uint32_t holder = eb_atomic_replace(&job->space.tallies[at], 0, number + 1);
+        miss->tally = holder == 0 ? number : holder - 1;
+        if (holder == 0)
+            return;
+        eb_key_miss *tally = &job->space.misses[holder - 1];
+        if (tally->id == miss->id && eb_feature_of(job, tally)->table == table) {
+            eb_atomic_lower_64(&tally->earliest, miss->earliest);
+            if (job->needs_counts)
+                eb_add_uses(&tally->count, miss->count);
+            return;
         }
     }
-    uint32_t *count = &job->space.tallies[at].count;
-    if (map->sketch.words && eb_atomic_load(count) < map->admit_after)
-        eb_atomic_add(count, eb_repeats(job, miss->position));
-    miss->link = at;
 }
 
-/* An id's first occurrence speaks for it. */
-EB_TOGETHER void eb_judge_miss(const eb_key_job *job, eb_key_miss *miss) {
-    const eb_key_tally tally = job->space.tallies[miss->link];
-    const uint32_t position = miss->position;
-    miss->link = tally.first - 1;
-    if (miss->link != position)
-        return;
-    const eb_key_map *map = &job->maps[job->features[miss->feature].table];
-    uint32_t occurrences = 1;
-    if (map->sketch.words)
-        occurrences = eb_sketched_count(&map->sketch, eb_raw_id(job, position)) + tally.count;
-    job->space.notes[position].amount = occurrences;
+EB_TOGETHER void eb_tally_misses(const eb_key_job *job, const eb_worker *worker, uint32_t miss_count) {
+    EB_EACH_RUN(worker, run, miss_count) {
+        uint32_t tables[EB_RUN], homes[EB_RUN];
+        EB_EACH_IN_RUN(run, i) {
+            const eb_key_miss *miss = &job->space.misses[run.first + i];
+            tables[i] = job->features[(uint32_t)miss->earliest].table;
+            homes[i] = eb_hash_below(eb_mix64((uint64_t)miss->id + tables[i] * EB_GOLDEN_64), 2 * miss_count);
+            eb_fetch_ahead(&job->space.tallies[homes[i]]);
+        }
+        EB_EACH_IN_RUN(run, i) {
+            if (job->space.misses[run.first + i].tally != EB_NO_ROW)
+                eb_tally_miss(job, run.first + i, tables[i], homes[i], 2 * miss_count);
+        }
+    }
+}
+
+/* Marks the id's first occurrence if the id has earned a row. If not, the tally's count takes in the earlier batches.
+ */
+EB_TOGETHER void eb_judge(const eb_key_job *job, eb_key_miss *tally) {
+    const eb_key_map *map = &job->maps[job->features[(uint32_t)tally->earliest].table];
+    const uint32_t occurrences = map->sketch.words ? eb_sketched_count(&map->sketch, tally->id) + tally->count : 1;
     if (occurrences >= map->admit_after)
-        eb_atomic_add(&job->space.marks[eb_mark_word(miss->feature, position)], 1U << position % 32);
+        eb_atomic_add(eb_mark_of(job, tally), eb_mark_bit(tally));
+    else
+        tally->count = occurrences;
 }
 
 /* One crew fills in marks_before for a feature, given the marks of its table's earlier features. Returns the new sum.
@@ -110,20 +127,16 @@ EB_TOGETHER void eb_plan_intake(const eb_key_job *job, const eb_worker *worker, 
 
 /* All threads, for a batch with misses that counts and is good so far. */
 EB_TOGETHER void eb_decide(const eb_key_job *job, const eb_worker *worker, uint32_t miss_count) {
-    eb_key_miss *misses = job->space.misses;
-    EB_EACH_ITEM(worker, m, miss_count) {
-        if (misses[m].link != EB_NO_ROW)
-            eb_tally_miss(job, &misses[m], 2 * miss_count);
-    }
+    eb_tally_misses(job, worker, miss_count);
     eb_meet_all();
     EB_EACH_ITEM(worker, m, miss_count) {
-        if (misses[m].link != EB_NO_ROW)
-            eb_judge_miss(job, &misses[m]);
+        if (job->space.misses[m].tally == m)
+            eb_judge(job, &job->space.misses[m]);
+    }
+    EB_EACH_ITEM(worker, entry, 2 * miss_count) {
+        job->space.tallies[entry] = 0;
     }
     eb_meet_all();
-    EB_EACH_ITEM(worker, t, 2 * miss_count) {
-        job->space.tallies[t].first = job->space.tallies[t].count = 0;
-    }
     for (uint32_t segment = worker->crew; segment < job->segment_count; segment += worker->crews)
         if (eb_counts_batch(job, segment))
             eb_plan_intake(job, worker, segment);

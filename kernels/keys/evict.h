@@ -35,10 +35,9 @@ EB_TOGETHER eb_sweep eb_begin_sweep(const eb_table *table, const eb_key_map *map
 }
 
 EB_TOGETHER uint64_t eb_worth(const eb_sweep *sweep, uint32_t row) {
-    uint32_t age = sweep->now - *eb_last_used(&sweep->history, row);
-    const uint32_t *counted = eb_uses_of(&sweep->history, row);
-    uint64_t uses = counted ? *counted & EB_MOST_USES : 0;
-    return age <= sweep->protected_age ? EB_PRICELESS : uses << 32 | ~age;
+    const uint32_t *history = eb_last_used(&sweep->history, row), age = sweep->now - history[0];
+    const uint64_t uses = history[sweep->history.width - 1] & (sweep->history.width == 2 ? EB_MOST_USES : 0);
+    return uses << 32 | ~age | -(uint64_t)(age <= sweep->protected_age); /* EB_PRICELESS, with no branch */
 }
 
 EB_TOGETHER uint32_t eb_row_past_hand(const eb_sweep *sweep, uint32_t distance) {
@@ -46,25 +45,29 @@ EB_TOGETHER uint32_t eb_row_past_hand(const eb_sweep *sweep, uint32_t distance) 
     return row >= sweep->rows ? row - sweep->rows : row;
 }
 
+/* Whether the row that lies `distance` past the hand is worth at most `limit`. It reads a row even past the last, so
+ * that no branch keeps the loads of several calls apart. */
+EB_TOGETHER bool eb_is_cheap(const eb_sweep *sweep, uint32_t distance, uint64_t limit) {
+    const bool is_row = distance < sweep->rows;
+    return (eb_worth(sweep, eb_row_past_hand(sweep, is_row ? distance : 0)) <= limit) & is_row;
+}
+
+/* The back end's. A whole team calls it, with neighbouring stretches. Returns a bit for each of the EB_SWEPT_AT_ONCE
+ * rows from `first` past the hand on, which says whether it is cheap. */
+EB_TOGETHER uint32_t eb_cheap_rows(const eb_sweep *sweep, uint32_t first, uint64_t limit);
+
 /* Goes round at most once, for up to `wanted` rows that are worth at most `limit`, and returns how many it found. With
  * `victims` it takes them: it lists them there, marks them as used so that none is taken twice, and moves the hand. */
 EB_TOGETHER uint32_t eb_sweep_rows(const eb_worker *worker, eb_sweep *sweep, uint64_t limit, uint32_t wanted,
                                    uint32_t *victims) {
     uint32_t found = 0;
     for (uint32_t swept = 0; swept < sweep->rows && found < wanted; swept += worker->members * EB_SWEPT_AT_ONCE) {
-        uint32_t first = swept + worker->member * EB_SWEPT_AT_ONCE, cheap = 0, total = 0;
-        for (uint32_t i = 0; i < EB_SWEPT_AT_ONCE; i++) {
-            uint32_t distance = first + i < sweep->rows ? first + i : 0; /* so that no test parts the loads */
-            cheap |=
-                (uint32_t)((eb_worth(sweep, eb_row_past_hand(sweep, distance)) <= limit) & (first + i < sweep->rows))
-                << i;
-        }
+        const uint32_t first = swept + worker->member * EB_SWEPT_AT_ONCE;
+        uint32_t cheap = eb_cheap_rows(sweep, first, limit), total = 0;
         uint32_t rank = found + eb_sum_before(eb_count_bits(cheap), &total);
-        for (uint32_t i = 0; victims && cheap >> i && rank < wanted; i++) {
-            if (cheap >> i & 1) {
-                const uint32_t row = victims[rank++] = eb_row_past_hand(sweep, first + i);
-                *eb_last_used(&sweep->history, row) = sweep->now;
-            }
+        for (; victims && cheap && rank < wanted; cheap &= cheap - 1) {
+            const uint32_t row = victims[rank++] = eb_row_past_hand(sweep, first + eb_lowest_bit(cheap));
+            *eb_last_used(&sweep->history, row) = sweep->now;
         }
         found += total;
     }
@@ -84,17 +87,29 @@ EB_TOGETHER uint64_t eb_worth_to_evict(const eb_worker *worker, const eb_sweep *
         uint32_t first = (uint32_t)((uint64_t)i * sweep->rows / size);
         uint32_t end = (uint32_t)((uint64_t)(i + 1) * sweep->rows / size);
         uint64_t hash = eb_mix64(((uint64_t)sweep->now << 32 | wanted) * EB_GOLDEN_64 + i);
-        samples[i] = eb_worth(sweep, first + eb_hash_below(hash, end - first));
+        samples[i] = first + eb_hash_below(hash, end - first);
+        eb_fetch_ahead(eb_last_used(&sweep->history, (uint32_t)samples[i]));
     }
+    for (uint32_t i = worker->member; i < size; i += worker->members)
+        samples[i] = eb_worth(sweep, (uint32_t)samples[i]);
     eb_meet_crew();
     uint32_t needed = (uint32_t)(((uint64_t)wanted * size + sweep->rows - 1) / sweep->rows);
     uint32_t taken = needed > size / EB_EVICTED_SHARE ? needed : size / EB_EVICTED_SHARE;
+    /* Each sample that a member ranks narrows the range in which the wanted one lies. */
+    uint64_t least = 0, most = EB_PRICELESS;
     for (uint32_t i = worker->member; i < size; i += worker->members) {
+        const uint64_t own = samples[i];
+        if (own < least || own > most)
+            continue;
         uint32_t lesser = 0;
         for (uint32_t other = 0; other < size; other++)
-            lesser += (samples[other] < samples[i]) | ((samples[other] == samples[i]) & (other < i));
+            lesser += (samples[other] < own) | ((samples[other] == own) & (other < i));
         if (lesser + 1 == taken)
-            samples[EB_SAMPLE_ROWS] = samples[i];
+            samples[EB_SAMPLE_ROWS] = own;
+        if (lesser + 1 < taken)
+            least = own;
+        else
+            most = own - 1; /* a later sample of this worth ranks higher still */
     }
     eb_meet_crew();
     return samples[EB_SAMPLE_ROWS] == EB_PRICELESS ? EB_PRICELESS - 1 : samples[EB_SAMPLE_ROWS];

@@ -1,5 +1,5 @@
-/* The work on one position of a batch, before the forward and before the backward. Any number of threads may do it at
- * once, each on its own position. */
+/* The work on one group of a batch before the forward, and on one position before the backward. Any number of threads
+ * may do it at once, each on its own. */
 #ifndef EMBANK_KERNELS_KEYS_FIND_H
 #define EMBANK_KERNELS_KEYS_FIND_H
 
@@ -12,7 +12,7 @@ typedef struct eb_key_reader {
     eb_key_index index; /* its buckets are NULL for an ordinary table */
     eb_row_history history;
     int64_t padding_id;
-    uint32_t feature, padding, rows, now;
+    uint32_t feature, table, padding, rows, now;
     bool counts, unseen_zeros;
 } eb_key_reader;
 
@@ -25,8 +25,9 @@ EB_INLINE eb_key_reader eb_reader_of(const eb_key_job *job, uint32_t feature) {
     const eb_feature *read = &job->features[feature];
     const eb_table *table = &job->tables[read->table];
     const eb_key_map *map = &job->maps[read->table];
-    eb_key_reader reader = {map->index,       map->history, read->padding_id,  feature,
-                            read->padding,    table->rows,  eb_batch_now(map), job->counts && !table->frozen,
+    eb_key_reader reader = {map->index,       map->history,      read->padding_id,
+                            feature,          read->table,       read->padding,
+                            table->rows,      eb_batch_now(map), job->counts && !table->frozen,
                             map->unseen_zeros};
     return reader;
 }
@@ -69,16 +70,9 @@ EB_INLINE void eb_note_bad_input(const eb_key_job *job, uint32_t input) {
     eb_atomic_raise(&job->space.header->veto, EB_VETO_BAD_INPUT);
 }
 
-EB_INLINE void eb_write_note(const eb_key_job *job, uint32_t position, uint32_t feature, uint32_t amount) {
-    eb_key_note note = {feature, amount};
-    job->space.notes[position] = note;
-}
-
-/* For a position that counts for no table's policy. Taking a batch back reads the note of every position. */
-EB_INLINE void eb_pass_on(const eb_key_job *job, uint32_t position, int64_t index) {
-    eb_set_index(job, position, index);
-    if (job->counts && job->evicts)
-        eb_write_note(job, position, EB_NO_ROW, 0);
+EB_INLINE void eb_check_ordinary_id(const eb_key_job *job, const eb_key_reader *reader, int64_t id) {
+    if ((uint64_t)id >= reader->rows && !job->skip_bad_indices)
+        eb_note_bad_input(job, EB_BAD_IDS);
 }
 
 /* The count stops at EB_MOST_USES, in whatever order the threads come. */
@@ -87,48 +81,46 @@ EB_INLINE void eb_add_uses(uint32_t *uses, uint32_t more) {
         eb_atomic_lower(uses, EB_MOST_USES);
 }
 
-/* A row's history is written at once, so that a good batch needs no second pass. The note lets a bad one undo it. */
-EB_INLINE void eb_use_row(const eb_key_job *job, const eb_key_reader *reader, uint32_t position, uint32_t row) {
-    uint32_t *last_used = eb_last_used(&reader->history, row), now = reader->now;
-    uint32_t before = eb_cached_load(last_used) == now ? now : eb_atomic_exchange(last_used, now);
-    eb_set_index(job, position, row);
-    eb_write_note(job, position, reader->feature, now - before);
+EB_INLINE bool eb_is_padding_id(const eb_key_reader *reader, int64_t id) {
+    return (reader->padding != EB_NO_ROW) & (id == reader->padding_id);
 }
 
-EB_INLINE void eb_note_miss(const eb_key_job *job, const eb_key_reader *reader, uint32_t position) {
-    eb_pass_on(job, position, reader->unseen_zeros ? EB_ZERO_GUEST : eb_padding_guest(job->feature_count) + position);
-    if (reader->counts)
-        eb_write_note(job, position, reader->feature, 0);
-    if (reader->counts || !reader->unseen_zeros) {
-        eb_key_miss miss = {position, reader->feature, reader->counts ? 0 : EB_NO_ROW};
-        job->space.misses[eb_atomic_add(&job->space.header->miss_count, 1)] = miss;
+EB_INLINE bool eb_keeps_history(const eb_key_reader *reader) {
+    return reader->counts && reader->history.width > 0;
+}
+
+/* A row's history is written at once, so that a good batch needs no second pass. The caller must list the note. Under
+ * LFU one operation adds to the uses and reads both words, since each costs a GPU a request to its L2 cache. */
+EB_INLINE eb_key_note eb_use_row(const eb_key_reader *reader, uint32_t row, uint32_t count) {
+    uint32_t *last_used = eb_last_used(&reader->history, row), *uses = eb_uses_of(&reader->history, row);
+    eb_key_note note = {reader->table, row, 0, uses ? count : 0};
+    if (!uses) {
+        note.last_used = eb_stamp(last_used, reader->now);
+        return note;
     }
+    const uint64_t before = eb_atomic_add_64((uint64_t *)last_used, (uint64_t)count << 32);
+    note.last_used = (uint32_t)before;
+    if (note.last_used != reader->now)
+        eb_atomic_store(last_used, reader->now);
+    if ((uint32_t)(before >> 32) + count > EB_MOST_USES)
+        eb_atomic_lower(uses, EB_MOST_USES);
+    return note;
 }
 
-/* The id's row, or its feature's padding guest, or EB_NO_ROW. It changes nothing. */
-EB_INLINE uint32_t eb_look_up(const eb_key_reader *reader, int64_t id) {
-    if (!reader->index.buckets)
-        return EB_NO_ROW;
-    return reader->padding != EB_NO_ROW && id == reader->padding_id ? reader->padding : eb_find_row(&reader->index, id);
+/* What a missing group reads, unless settling gives its id a row. */
+EB_INLINE uint32_t eb_guest_for(const eb_key_job *job, bool unseen_zeros, uint32_t leader) {
+    return unseen_zeros ? EB_ZERO_GUEST : eb_padding_guest(job->feature_count) + leader;
 }
 
-/* Acts on what eb_look_up found. Returns the row's count of uses if the caller must add the position's repeats to it,
- * and otherwise NULL. */
-EB_INLINE uint32_t *eb_translate(const eb_key_job *job, const eb_key_reader *reader, uint32_t position, int64_t id,
-                                 uint32_t row) {
-    if (!reader->index.buckets) {
-        if ((uint64_t)id >= reader->rows && !job->skip_bad_indices)
-            eb_note_bad_input(job, EB_BAD_IDS);
-        eb_pass_on(job, position, id);
-    } else if (row == EB_NO_ROW) {
-        eb_note_miss(job, reader, position);
-    } else if (row >= EB_FIRST_GUEST || !reader->counts || reader->history.width == 0) {
-        eb_pass_on(job, position, row);
-    } else {
-        eb_use_row(job, reader, position, row);
-        return eb_uses_of(&reader->history, row);
-    }
-    return NULL;
+/* Whether settling has work for the feature's misses. */
+EB_INLINE bool eb_lists_misses(const eb_key_reader *reader) {
+    return reader->counts || !reader->unseen_zeros;
+}
+
+EB_INLINE eb_key_miss eb_miss_of(const eb_key_reader *reader, int64_t id, uint32_t leader, uint32_t count) {
+    eb_key_miss miss = {id,    (uint64_t)leader << 32 | reader->feature, leader,
+                        count, reader->counts ? 0 : EB_NO_ROW,           EB_NO_ROW};
+    return miss;
 }
 
 /* Before the review of any position: rows that were pending before the last step no longer hold anything back. */

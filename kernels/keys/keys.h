@@ -4,6 +4,9 @@
  * passes. `find` looks every occurrence up, and lists the misses: those whose id has no row. `settle` gives rows to the
  * ids that have earned one, and points the other misses at guests (kernels/model.h).
  *
+ * `find` may take several occurrences of one id, in one feature, as a group. The first of them is its leader and the
+ * others are its followers. Only the leader is looked up. No result depends on how the groups are formed.
+ *
  * The headers beside this one state both passes once, for both back ends. */
 #ifndef EMBANK_KERNELS_KEYS_KEYS_H
 #define EMBANK_KERNELS_KEYS_KEYS_H
@@ -71,28 +74,30 @@ enum { EB_GOOD_INPUT, EB_BAD_IDS, EB_BAD_OFFSETS };
 
 /* All but `vetoed` are zero between batches. */
 typedef struct eb_key_header {
-    uint32_t veto, input, miss_count, victim_count, any_halving;
+    uint32_t veto, input, note_count, miss_count, follower_count, victim_count, any_halving;
     uint32_t vetoed; /* `veto` of the last batch, for the ordinary lookup */
 } eb_key_header;
 
-/* What one position of the batch did, or wants. */
-typedef struct __attribute__((aligned(8))) eb_key_note {
-    uint32_t feature; /* EB_NO_ROW unless the occurrence counts */
-    /* Of a hit: what it added to its row's last_used. Of a missing id's first occurrence: the id's occurrences ever. */
-    uint32_t amount;
+/* What a group did to its row's history, so that a bad batch can undo it. */
+typedef struct __attribute__((aligned(16))) eb_key_note {
+    uint32_t table, row; /* the row is EB_NO_ROW if it did nothing */
+    uint32_t last_used;  /* as the group found it */
+    uint32_t added_uses; /* 0 unless the table evicts by them */
 } eb_key_note;
 
-typedef struct eb_key_miss {
-    uint32_t position, feature;
-    /* EB_NO_ROW unless it counts. Else its id's tally, and later the position of its id's first occurrence. */
-    uint32_t link;
+/* A group whose id has no row. Of an id's misses, settling makes any one the tally, which gathers the others. */
+typedef struct __attribute__((aligned(16))) eb_key_miss {
+    int64_t id;
+    uint64_t earliest; /* position << 32 | feature. In a tally, the least of the id's */
+    uint32_t position;
+    uint32_t count; /* of occurrences. In a tally, all of the id's */
+    uint32_t tally; /* the number of that miss, or EB_NO_ROW if the table does not count this batch */
+    uint32_t row;   /* in a tally: the row that the id got, or EB_NO_ROW */
 } eb_key_miss;
 
-/* An entry of the hash table that gathers the misses of one id. */
-typedef struct eb_key_tally {
-    uint32_t first; /* one more than the least of their positions; 0 marks a free entry */
-    uint32_t count;
-} eb_key_tally;
+typedef struct __attribute__((aligned(8))) eb_key_follower {
+    uint32_t position, miss;
+} eb_key_follower;
 
 /* What one table takes in from a batch. Its new ids are ranked by first occurrence: the first `appended` get the rows
  * from `first_row` on, the next `evicted` get the rows in `victims` from `first_victim` on, and the rest get none. */
@@ -105,10 +110,11 @@ typedef struct eb_key_intake {
 /* A keyed lookup's workspace, zeroed once. One that never counts has only the first three. */
 typedef struct eb_key_space {
     eb_key_header *header;
-    eb_key_intake *intakes; /* by segment */
-    eb_key_miss *misses;    /* in any order */
-    eb_key_note *notes;     /* by position */
-    eb_key_tally *tallies;  /* twice the positions */
+    eb_key_intake *intakes;     /* by segment */
+    eb_key_miss *misses;        /* these three lists are in any order */
+    eb_key_follower *followers; /* of misses */
+    eb_key_note *notes;
+    uint32_t *tallies; /* a hash table of twice the misses: one more than the number of each tally, or 0 */
     uint32_t *victims;
     /* A bit for each position that is the first occurrence of an id to admit, and for each word of bits, how many its
      * table has before it. Each feature has words of its own: see eb_mark_word. */
@@ -119,7 +125,8 @@ EB_INLINE uint32_t eb_mark_word(uint32_t feature, uint32_t position) {
     return position / 32 + feature;
 }
 
-/* A lookup's guests: one of zeros, one for each feature's padding id, and one for each position. */
+/* A lookup's guests: one of zeros, one for each feature's padding id, and one for each position, of which a
+ * group reads its leader's. */
 #define EB_ZERO_GUEST EB_FIRST_GUEST
 
 EB_INLINE uint32_t eb_padding_guest(uint32_t feature) {
@@ -139,8 +146,9 @@ typedef struct eb_key_job {
     eb_batch batch; /* of raw ids */
     void *indices;  /* the translated batch's */
     eb_dtype index_dtype;
-    bool trains, counts;      /* a forward that is computed again trains, and does not count */
-    bool evicts, counts_uses; /* one of its tables does */
+    bool trains, counts; /* a forward that is computed again trains, and does not count */
+    bool evicts;         /* one of its tables does */
+    bool needs_counts;   /* of a group's occurrences, for LFU or admit_after */
     bool pooled;
     bool skip_bad_indices; /* of ordinary tables */
     bool skips_when_full;  /* ids that find a table full stay without rows, and their batch is good */

@@ -28,6 +28,15 @@ typedef struct eb_key_index {
     uint64_t salt; /* any value */
 } eb_key_index;
 
+/* The word must not be 0. */
+EB_INLINE uint32_t eb_lowest_bit(uint32_t word) {
+#ifdef __CUDA_ARCH__
+    return __ffs((int)word) - 1;
+#else
+    return (uint32_t)__builtin_ctz(word);
+#endif
+}
+
 /* Keeps half of the entries free, so that few ids pass a bucket. */
 EB_INLINE uint32_t eb_buckets_for(uint32_t rows) {
     return (uint32_t)((uint64_t)rows * 2 / EB_BUCKET_ENTRIES) + 1;
@@ -47,6 +56,10 @@ EB_INLINE uint32_t eb_home_bucket(const eb_key_index *index, int64_t id) {
     return eb_hash_below(eb_mix64((uint64_t)id + index->salt), index->bucket_count);
 }
 
+EB_INLINE void eb_fetch_bucket(const eb_key_index *index, int64_t id) {
+    eb_fetch_ahead(&index->buckets[eb_home_bucket(index, id)]);
+}
+
 EB_INLINE uint32_t eb_next_bucket(const eb_key_index *index, uint32_t bucket) {
     return bucket + 1 == index->bucket_count ? 0 : bucket + 1;
 }
@@ -64,29 +77,41 @@ EB_INLINE eb_bucket eb_read_bucket(const eb_bucket *stored) {
 #endif
 }
 
+/* The id's row plus one, or 0 if this bucket does not have it. A free entry may still hold the id, but its row is 0. */
+EB_INLINE uint32_t eb_search_bucket(const eb_bucket *bucket, int64_t id) {
+    uint32_t found = 0;
+    for (int entry = 0; entry < EB_BUCKET_ENTRIES; entry++)
+        found |= bucket->rows[entry] & -(uint32_t)(bucket->ids[entry] == id);
+    return found;
+}
+
 /* EB_NO_ROW if the id has none. */
 EB_INLINE uint32_t eb_find_row(const eb_key_index *index, int64_t id) {
     uint32_t home = eb_home_bucket(index, id), at = home;
     for (;;) {
         const eb_bucket bucket = eb_read_bucket(&index->buckets[at]);
-        uint32_t found = 0; /* a free entry may still hold the id, but its row is 0 */
-        for (int entry = 0; entry < EB_BUCKET_ENTRIES; entry++)
-            found |= bucket.ids[entry] == id ? bucket.rows[entry] : 0;
+        const uint32_t found = eb_search_bucket(&bucket, id);
         at = eb_next_bucket(index, at);
-        if (found != 0 || bucket.passed == 0 || at == home)
+        if ((found != 0) | (bucket.passed == 0) | (at == home))
             return found - 1;
     }
+}
+
+/* A bit for each entry whose row, plus one, is `stored`. */
+EB_INLINE uint32_t eb_entries_with(const eb_bucket *bucket, uint32_t stored) {
+    uint32_t entries = 0;
+    for (int entry = 0; entry < EB_BUCKET_ENTRIES; entry++)
+        entries |= (uint32_t)(eb_atomic_load(&bucket->rows[entry]) == stored) << entry;
+    return entries;
 }
 
 /* The index must not hold the id yet, and must have been sized for at least as many rows as it will hold. */
 EB_INLINE void eb_index_add(const eb_key_index *index, int64_t id, uint32_t row) {
     for (uint32_t at = eb_home_bucket(index, id);; at = eb_next_bucket(index, at)) {
         eb_bucket *bucket = &index->buckets[at];
-        uint32_t rows[EB_BUCKET_ENTRIES];
-        for (int entry = 0; entry < EB_BUCKET_ENTRIES; entry++)
-            rows[entry] = eb_atomic_load(&bucket->rows[entry]);
-        for (int entry = 0; entry < EB_BUCKET_ENTRIES; entry++) {
-            if (rows[entry] == 0 && eb_atomic_replace(&bucket->rows[entry], 0, row + 1) == 0) {
+        for (uint32_t vacant = eb_entries_with(bucket, 0); vacant; vacant &= vacant - 1) {
+            const uint32_t entry = eb_lowest_bit(vacant);
+            if (eb_atomic_replace(&bucket->rows[entry], 0, row + 1) == 0) {
                 bucket->ids[entry] = id;
                 return;
             }
@@ -99,11 +124,9 @@ EB_INLINE void eb_index_add(const eb_key_index *index, int64_t id, uint32_t row)
 EB_INLINE void eb_index_drop(const eb_key_index *index, int64_t id, uint32_t row) {
     for (uint32_t at = eb_home_bucket(index, id);; at = eb_next_bucket(index, at)) {
         eb_bucket *bucket = &index->buckets[at];
-        uint32_t *holder = NULL;
-        for (int entry = 0; entry < EB_BUCKET_ENTRIES; entry++)
-            holder = eb_atomic_load(&bucket->rows[entry]) == row + 1 ? &bucket->rows[entry] : holder;
+        const uint32_t holder = eb_entries_with(bucket, row + 1);
         if (holder) {
-            eb_atomic_exchange(holder, 0);
+            eb_atomic_store(&bucket->rows[eb_lowest_bit(holder)], 0);
             return;
         }
         eb_atomic_add(&bucket->passed, UINT32_MAX);

@@ -47,8 +47,7 @@ EB_INLINE void eb_fill_state(const eb_table *table, void *part, int64_t stride, 
         eb_store_f64(part, dtype, row * stride + column, value);
 }
 
-EB_INLINE void eb_renew_row(const eb_table *table, const eb_key_map *map, int64_t id, uint32_t row, eb_lanes by) {
-    eb_write_initial_weights(table, map, id, eb_stored_weights(table, row), by);
+EB_INLINE void eb_renew_state(const eb_table *table, const eb_key_map *map, uint32_t row, eb_lanes by) {
     eb_fill_state(table, table->first, table->first_stride, row, 0, by);
     eb_fill_state(table, table->second, table->second_stride, row, map->accumulator, by);
 }
@@ -57,13 +56,9 @@ EB_INLINE char *eb_guest_weights(const eb_key_job *job, uint32_t guest) {
     return eb_guest_at(job->guests, job->guest_pitch, guest);
 }
 
-EB_INLINE void eb_write_fresh_row(const eb_key_job *job, eb_fresh_row fresh, eb_lanes by) {
-    const eb_table *table = &job->tables[fresh.table];
-    const eb_key_map *map = &job->maps[fresh.table];
-    if (fresh.index < EB_FIRST_GUEST)
-        eb_renew_row(table, map, fresh.id, fresh.index, by);
-    else
-        eb_write_initial_weights(table, map, fresh.id, eb_guest_weights(job, fresh.index), by);
+EB_INLINE char *eb_fresh_weights(const eb_key_job *job, eb_fresh_row fresh) {
+    return fresh.index < EB_FIRST_GUEST ? eb_stored_weights(&job->tables[fresh.table], fresh.index)
+                                        : eb_guest_weights(job, fresh.index);
 }
 
 /* Every element type is a whole number of 16-bit words. */
@@ -105,11 +100,10 @@ EB_INLINE void eb_move_row(const eb_table *table, const eb_key_map *map, uint32_
     }
 }
 
-/* The row counts as used by batch `batch`, which has yet to add its occurrences. */
-EB_INLINE void eb_begin_history(const eb_key_map *map, uint32_t row, uint32_t batch) {
+EB_INLINE void eb_begin_history(const eb_key_map *map, uint32_t row, uint32_t batch, uint32_t uses) {
     map->born[row] = map->forwards + 1;
     for (uint32_t word = 0; word < map->history.width; word++)
-        eb_last_used(&map->history, row)[word] = word == 0 ? batch : 0;
+        eb_last_used(&map->history, row)[word] = word == 0 ? batch : uses;
 }
 
 /* Whether an edit's items are worth more than one lane. */
@@ -134,9 +128,10 @@ EB_INLINE void eb_edit_item(const eb_key_edit *edit, uint32_t item, eb_lanes by)
             eb_atomic_raise(edit->rows, row + 1);
         break;
     case EB_KEYS_RENEW:
-        eb_renew_row(table, map, table->ids[row], row, by);
+        eb_write_initial_weights(table, map, table->ids[row], eb_stored_weights(table, row), by);
+        eb_renew_state(table, map, row, by);
         if (by.lane == 0)
-            eb_begin_history(map, row, (uint32_t)map->counts.batches);
+            eb_begin_history(map, row, (uint32_t)map->counts.batches, 0);
         break;
     case EB_KEYS_WRITE:
         if (edit->rows[item] != EB_NO_ROW)
