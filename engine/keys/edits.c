@@ -118,7 +118,7 @@ static embank_status append_missing(id_list *list, const int64_t *ids, int64_t *
         return EB_REFUSE("table \"%s\" holds %" PRIu32 " ids, and %" PRIu32 " more would pass the %" PRIu32
                          " that its max_rows allows here",
                          name_of(keys, list->table), first, added, keyed->map.max_rows);
-    EB_TRY(eb_keys_make_room(keys, list->table, added, 0));
+    EB_TRY(eb_keys_make_room(keys, list->table, added, EB_ONE_BATCH));
     EB_TRY(eb_copy(device_of(keys), keys->tables->model.host_tables[list->table].ids + first, fresh,
                    added * sizeof *fresh));
     EB_TRY(eb_keys_edit(keys, list->table, (eb_key_edit){EB_KEYS_RENEW, .first_row = first, .count = added}));

@@ -4,7 +4,7 @@
 
 /* Growing rebuilds the index, so a table grows by at least this part of itself. */
 #define GROWTH_DIVISOR 4
-/* On a GPU a table keeps room for between so many batches of new ids: for the most, if that costs no more than its next
+/* EB_MANY_BATCHES is between so many batches of new ids: the most, if that costs no more than its next
  * growth would, or than CHEAP_BYTES. */
 #define FEWEST_BATCHES_AHEAD 8
 #define MOST_BATCHES_AHEAD 32
@@ -155,13 +155,13 @@ bool eb_keys_surely_fit(const eb_keys *keys, uint32_t table, int64_t ids) {
            (!keyed->replayable && rows_spoken_for(keyed) + ids <= keyed->capacity);
 }
 
-static int64_t wanted_capacity(const eb_keys *keys, uint32_t table, int64_t ids, int64_t usual_ids) {
+static int64_t wanted_capacity(const eb_keys *keys, uint32_t table, int64_t ids, eb_headroom headroom) {
     const eb_keyed_table *keyed = &keys->keyed[table];
     const int64_t taken = rows_spoken_for(keyed);
-    int64_t ahead = ids;
-    if (!eb_on_cpu(keys->tables->device)) {
+    int64_t ahead = headroom * ids;
+    if (headroom == EB_MANY_BATCHES) {
         int64_t cheap = greater(taken / GROWTH_DIVISOR, CHEAP_BYTES / (int64_t)row_bytes(&keys->tables->held[table]));
-        ahead = greater(greater(ids, FEWEST_BATCHES_AHEAD * usual_ids), lesser(MOST_BATCHES_AHEAD * usual_ids, cheap));
+        ahead = greater(FEWEST_BATCHES_AHEAD * ids, lesser(MOST_BATCHES_AHEAD * ids, cheap));
     }
     if (taken + ahead <= keyed->capacity)
         return keyed->capacity;
@@ -169,14 +169,14 @@ static int64_t wanted_capacity(const eb_keys *keys, uint32_t table, int64_t ids,
                   keyed->map.max_rows);
 }
 
-size_t eb_keys_growth_bytes(const eb_keys *keys, uint32_t table, int64_t ids, int64_t usual_ids) {
-    return bytes_to_reach(keys, table, wanted_capacity(keys, table, ids, usual_ids));
+size_t eb_keys_growth_bytes(const eb_keys *keys, uint32_t table, int64_t ids, eb_headroom headroom) {
+    return bytes_to_reach(keys, table, wanted_capacity(keys, table, ids, headroom));
 }
 
-embank_status eb_keys_make_room(eb_keys *keys, uint32_t table, int64_t ids, int64_t usual_ids) {
+embank_status eb_keys_make_room(eb_keys *keys, uint32_t table, int64_t ids, eb_headroom headroom) {
     const eb_keyed_table *keyed = &keys->keyed[table];
     const int64_t needed = lesser(rows_spoken_for(keyed) + ids, keyed->map.max_rows);
-    for (int64_t spare = wanted_capacity(keys, table, ids, usual_ids) - needed;; spare /= GROWTH_DIVISOR) {
+    for (int64_t spare = wanted_capacity(keys, table, ids, headroom) - needed;; spare /= GROWTH_DIVISOR) {
         if (needed + spare <= keyed->capacity)
             return EMBANK_OK;
         embank_status status = eb_keys_reserve(keys, table, needed + spare);

@@ -62,6 +62,7 @@ embank_status eb_keys_create(eb_tables *tables, eb_keys **made) {
     for (uint32_t t = 0; t < count; t++)
         if (tables->held[t].asked->keys)
             EB_TRY(open_table(keys, t));
+    EB_TRY_DEVICE(tables->device->backend->event_create(&keys->began));
     return eb_device_status(tables->device->backend->event_create(&keys->used));
 }
 
@@ -79,6 +80,7 @@ void eb_keys_destroy(eb_keys *keys) {
             device->backend->keys->release(device, &keys->keyed[t].parts[part]);
     }
     eb_destroy_event(device, &keys->used);
+    eb_destroy_event(device, &keys->began);
     free(keys->keyed);
     free(keys);
 }

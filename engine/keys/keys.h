@@ -30,7 +30,8 @@ typedef struct eb_keys {
     eb_tables *tables;
     eb_keyed_table *keyed; /* one for each table; zeros for an ordinary one */
     eb_block maps, progress;
-    eb_event used; /* by the last forward or backward, so that those of all streams come in the order of the calls */
+    eb_event used;  /* by the last forward or backward, so that those of all streams come in the order of the calls */
+    eb_event began; /* comes just before a recent training forward, if tables have little spare room: see key_room.c */
 } eb_keys;
 
 /* Gives each keyed table its first capacity. The tables have been initialized. `made` becomes NULL if none is keyed.

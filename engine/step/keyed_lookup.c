@@ -61,7 +61,7 @@ static embank_status translate(keyed_lookup *lookup, const eb_batch *batch, void
     job->index_dtype = lookup->has_ordinary ? batch->index_dtype : EB_I32;
     lookup->capture = lookup->device->backend->capture_of(stream);
     if (job->trains)
-        eb_key_room_use(&lookup->room, batch, lookup->capture != 0);
+        EB_TRY(eb_key_room_use(&lookup->room, batch, lookup->capture != 0, stream));
     for (uint32_t s = 0; job->counts && s < job->segment_count; s++)
         segment_table(lookup, s)->moves += segment_table(lookup, s)->map.history.width > 0;
     lookup->moves = count_moves(lookup);
