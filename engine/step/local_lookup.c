@@ -56,6 +56,13 @@ static embank_status group(local_lookup *lookup, const eb_batch *batch, bool bes
     return EB_DEVICE_STAGE("group by row", lookup->device->backend->group(&plan, batch, beside_forward, stream));
 }
 
+/* For a grouping before the backward. A prepare of another batch writes the same workspace, and the caller need have
+ * ordered a table's freezing against the backward alone. */
+static embank_status await_turn_to_group(const local_lookup *lookup, void *stream) {
+    EB_TRY(eb_wait(lookup->device, &lookup->grouped, stream));
+    return eb_wait(lookup->device, &lookup->engine->tables.frozen_set, stream);
+}
+
 static embank_status run_prepare(eb_any_lookup *any, const eb_batch *batch, void *stream) {
     local_lookup *lookup = (local_lookup *)any;
     /* Recorded before the waits, so that the forward need wait for the ids alone. */
@@ -68,8 +75,7 @@ static embank_status run_prepare(eb_any_lookup *any, const eb_batch *batch, void
         return EMBANK_OK;
 
     EB_TRY(eb_wait(lookup->device, &lookup->done, stream));
-    EB_TRY(eb_wait(lookup->device, &lookup->grouped, stream));
-    EB_TRY(eb_wait(lookup->device, &lookup->engine->tables.frozen_set, stream));
+    EB_TRY(await_turn_to_group(lookup, stream));
     EB_TRY(group(lookup, batch, true, stream));
     EB_TRY(eb_record(lookup->device, &lookup->grouped, stream));
     lookup->groups.before_backward = lookup->groups.of_prepared = true;
@@ -90,8 +96,7 @@ static embank_status look_up(const local_lookup *lookup, forward_call *forward, 
 static embank_status group_and_look_up(local_lookup *lookup, const eb_batch *batch, const eb_matrix *output,
                                        void *stream) {
     const eb_backend *backend = lookup->device->backend;
-    EB_TRY(
-        eb_wait(lookup->device, &lookup->grouped, stream)); /* a prepare of another batch writes the same workspace */
+    EB_TRY(await_turn_to_group(lookup, stream));
     if (lookup->device->groups_in_forward) {
         begin_groups(lookup, stream);
         EB_TRY(look_up(lookup, backend->group_and_forward, batch, output, stream));

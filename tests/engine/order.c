@@ -1,15 +1,16 @@
-/* However prepare is placed among the other calls, the result is that of the same calls without it. */
+/* Neither a prepare, wherever it is placed among the other calls, nor backward_follows changes their result. */
 #include "tests/engine/fixture.h"
 
 /* A script's letters: p prepares the batch and q another, f is a forward, b a backward, n refills the batch's buffers,
  * z freezes a table and u thaws it. */
-static uint64_t play(embank_device device, const char *script, bool with_prepare) {
+static uint64_t play(embank_device device, const char *script, bool with_prepare, bool backward_follows) {
     embank_engine *engine = default_engine(device, EMBANK_ADAGRAD);
     embank_lookup *lookup = lookup_of(engine);
     void *main = stream_create(device), *side = stream_create(device);
     step data = step_create(device), other = step_create(device);
     step_draw(&other, 99, MAX_SAMPLES);
     for (const char *call = script; *call; call++) {
+        data.batch.backward_follows = backward_follows;
         if ((*call == 'p' || *call == 'q') && with_prepare)
             ASSERT_OK(embank_prepare(lookup, *call == 'p' ? &data.batch : &other.batch, side));
         else if (*call == 'f')
@@ -31,14 +32,17 @@ static uint64_t play(embank_device device, const char *script, bool with_prepare
     return digest;
 }
 
-BACKEND_TEST(order, prepare_never_changes_the_result) {
-    static const char *const scripts[] = {"pfb",   "fpb",  "pfbnfb", "pfnfb",  "fpbnfb", "qfb",    "fqb",
-                                          "pfqb",  "pqfb", "qpfb",   "pfbb",   "pfbqb",  "pfbpfb", "pfbnpfb",
-                                          "zpufb", "pzfb", "zpfub",  "zpfbub", "zfbub",  "zfbupfb"};
-    for (size_t i = 0; i < sizeof scripts / sizeof *scripts; i++)
-        cr_assert_eq(play(device, scripts[i], true), play(device, scripts[i], false), "%s", scripts[i]);
-    cr_assert_eq(play(device, "zfbub", false), play(device, "zfbufb", false));
-    cr_assert_neq(play(device, "fb", false), play(device, "zfb", false));
+BACKEND_TEST(order, grouping_early_never_changes_the_result) {
+    static const char *const scripts[] = {"pfb",   "fpb",    "pfbnfb", "pfnfb",   "fpbnfb", "qfb",     "fqb",   "pfqb",
+                                          "pqfb",  "qpfb",   "pfbb",   "pfbqb",   "pfbpfb", "pfbnpfb", "zpufb", "pzfb",
+                                          "zpfub", "zpfbub", "zfbub",  "zfbupfb", "fnfb",   "zfub",    "fzb"};
+    for (size_t i = 0; i < sizeof scripts / sizeof *scripts; i++) {
+        const uint64_t plain = play(device, scripts[i], false, false);
+        for (int way = 1; way < 4; way++)
+            cr_assert_eq(play(device, scripts[i], way & 1, way & 2), plain, "%s, way %d", scripts[i], way);
+    }
+    cr_assert_eq(play(device, "zfbub", false, false), play(device, "zfbufb", false, false));
+    cr_assert_neq(play(device, "fb", false, false), play(device, "zfb", false, false));
 }
 
 CUDA_TEST(order, a_graph_does_not_rest_on_a_prepare_before_its_capture) {
@@ -66,24 +70,41 @@ CUDA_TEST(order, a_graph_does_not_rest_on_a_prepare_before_its_capture) {
     ASSERT_OK(embank_destroy(twin));
 }
 
-CUDA_TEST(order, a_plain_backward_follows_each_replay_of_a_forward) {
+/* The forward is a graph of its own. The backward is another, or a plain call. */
+static void assert_follows_replays(embank_device device, bool backward_follows, bool captures_backward) {
     embank_engine *engine = default_engine(device, EMBANK_ADAGRAD), *twin = default_engine(device, EMBANK_ADAGRAD);
     embank_lookup *lookup = lookup_of(engine);
-    void *main = stream_create(device);
+    void *main = stream_create(device), *backward = NULL;
     step data = step_create(device);
+    data.batch.backward_follows = backward_follows;
     graph_begin(main);
     ASSERT_OK(embank_forward(lookup, &data.batch, &data.output, main));
-    void *graph = graph_end(main);
+    void *forward = graph_end(main);
+    if (captures_backward) {
+        graph_begin(main);
+        ASSERT_OK(embank_backward(lookup, &data.gradients, main));
+        backward = graph_end(main);
+    }
     for (uint64_t seed = 1; seed <= 3; seed++) {
         step_draw(&data, seed, MAX_SAMPLES);
-        graph_launch(graph, main);
-        ASSERT_OK(embank_backward(lookup, &data.gradients, main));
+        graph_launch(forward, main);
+        if (backward)
+            graph_launch(backward, main);
+        else
+            ASSERT_OK(embank_backward(lookup, &data.gradients, main));
     }
     train(twin, 1, 3);
-    cr_assert_eq(engine_digest(engine), engine_digest(twin));
-    graph_destroy(graph);
+    cr_assert_eq(engine_digest(engine), engine_digest(twin), "hint %d, graph %d", backward_follows, captures_backward);
+    graph_destroy(forward);
+    if (backward)
+        graph_destroy(backward);
     step_destroy(&data);
     stream_destroy(main);
     ASSERT_OK(embank_destroy(engine));
     ASSERT_OK(embank_destroy(twin));
+}
+
+CUDA_TEST(order, a_backward_follows_each_replay_of_a_forward) {
+    for (int way = 0; way < 4; way++)
+        assert_follows_replays(device, way & 1, way & 2);
 }
