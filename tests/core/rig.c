@@ -30,7 +30,7 @@ void rig_start(rig *r) {
     ASSERT_OK(embank_lookup_create(r->engine, &r->limits, &r->lookup));
     r->stream = stream_create(r->config.device);
     for (int64_t t = 0; t < r->config.table_count; t++) {
-        const embank_table_config *table = &r->tables[t];
+        const embank_table_config *table = &r->config.tables[t];
         if (table->init != EMBANK_INIT_DEFAULT || table->borrowed)
             continue;
         void *rows = host_array(table->rows * table->dim, dtype_bytes(table->dtype));
