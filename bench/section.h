@@ -21,7 +21,7 @@ typedef struct bench_config {
     embank_dtype index_dtype; /* of the ids and the offsets */
     bool weighted;            /* per-sample weights in f32 */
     bool learned_weights;     /* the backward also gives their gradient */
-    bool prepare;             /* a step begins with embank_prepare on a side stream */
+    bool prepare;             /* a step groups its ids before its backward: see rig.h */
     bool pipelined;           /* that prepare is of the next batch, on a second lookup */
     bool deferred;            /* embank_accumulate and embank_step stand in for embank_backward */
     bool fresh_batches;       /* no timed step sees a batch that an earlier one saw */
