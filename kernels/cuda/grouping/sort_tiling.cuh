@@ -11,10 +11,10 @@ constexpr uint32_t SORT_WARP_ITEMS = WARP * SORT_ITEMS;
 constexpr uint32_t SORT_DIGIT_BITS = 11;
 constexpr uint32_t SORT_BINS = 1U << SORT_DIGIT_BITS;
 
-/* A tile is what a block orders in its shared memory at one time. It is half as large where that memory is small, as
- * on sm_75. */
+/* A tile is what a block orders in its shared memory at one time. A whole one takes 96 KB, which every card from
+ * sm_80 on has. With the code for sm_75 it is half as large, on whichever card that code runs. */
 inline uint32_t sort_tile_items(const eb_device &device) {
-    return SORT_THREADS * (device.shared_bytes >= 96 * 1024 ? SORT_ITEMS : SORT_ITEMS / 2);
+    return SORT_THREADS * (device.capability >= 80 ? SORT_ITEMS : SORT_ITEMS / 2);
 }
 
 /* One for each multiprocessor ends the sort soonest. But beside a long forward, both end sooner if the forward has some
