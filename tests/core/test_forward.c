@@ -176,8 +176,8 @@ BACKEND_TEST(forward, a_large_batch_without_its_last_offset) {
 
 /* A GPU joins such a bag's pieces in three levels, with counters that bad offsets can leave half way. */
 BACKEND_TEST(forward, a_giant_bag_after_a_bad_batch) {
-    enum { IDS = 280000 };
-    const double outputs[] = {IDS / 8 * 35, 5, 8};
+    enum { IDS = 280000, BAD_END = 93333 };
+    const double outputs[] = {IDS / 8.0 * 35, 5, 8};
     double *ids = host_array(IDS, sizeof *ids);
     for (int i = 0; i < IDS; i++)
         ids[i] = i % 8;
@@ -188,14 +188,41 @@ BACKEND_TEST(forward, a_giant_bag_after_a_bad_batch) {
         r.features[0].has_padding_idx = true;
         r.limits.max_indices = IDS;
         rig_start(&r);
-        rig_load(&r, (numbers){IDS, ids}, NUMBERS(0, IDS, IDS / 3), NOTHING);
-        assert_refused(&r, EMBANK_FAULT_OFFSET, 1, IDS / 3, "offset");
+        rig_load(&r, (numbers){IDS, ids}, NUMBERS(0, IDS, BAD_END), NOTHING);
+        assert_refused(&r, EMBANK_FAULT_OFFSET, 1, BAD_END, "offset");
         rig_load(&r, (numbers){IDS, ids}, NUMBERS(0, IDS, IDS), NOTHING);
         ASSERT_OK(rig_forward(&r));
         assert_matrix(&r.output, NUMBERS(outputs[pooling], 0));
         rig_stop(&r);
     }
     free(ids);
+}
+
+/* The number of ids says that every bag has two, and a GPU's tiles start from that guess. */
+BACKEND_TEST(forward, bags_that_only_seem_to_have_one_length) {
+    enum { BAGS = 200000, LONGER = 70001, SHORTER = 130002 };
+    double *ids = host_array(2 * (size_t)BAGS, sizeof *ids), *offsets = host_array(BAGS + 1, sizeof *offsets);
+    double *sums = host_array(BAGS, sizeof *sums);
+    int64_t count = 0;
+    for (int bag = 0; bag < BAGS; bag++) {
+        for (int left = 2 + (bag == LONGER) - (bag == SHORTER); left > 0; left--, count++) {
+            ids[count] = (double)(count % 7);
+            sums[bag] += ids[count] + 1;
+        }
+        offsets[bag + 1] = (double)count;
+    }
+    rig r;
+    rig_init(&r, device, 1);
+    r.limits.max_batch_size = BAGS;
+    r.limits.max_indices = count;
+    rig_start(&r);
+    rig_load(&r, (numbers){count, ids}, (numbers){BAGS + 1, offsets}, NOTHING);
+    ASSERT_OK(rig_forward(&r));
+    assert_matrix(&r.output, (numbers){BAGS, sums});
+    rig_stop(&r);
+    free(ids);
+    free(offsets);
+    free(sums);
 }
 
 /* Moves one bag among others of every length, which changes the warps and teams that add its rows. */
