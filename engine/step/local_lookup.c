@@ -7,7 +7,7 @@
 /* Whose occurrences the workspace holds sorted. A prepare between a forward and its backward can make it both. */
 typedef struct grouping {
     bool of_prepared, of_forward;
-    bool before_backward;        /* made by a prepare or a forward */
+    bool by_prepare;
     uint64_t freezings, capture; /* when they were made */
 } grouping;
 
@@ -78,7 +78,7 @@ static embank_status run_prepare(eb_any_lookup *any, const eb_batch *batch, void
     EB_TRY(await_turn_to_group(lookup, stream));
     EB_TRY(group(lookup, batch, true, stream));
     EB_TRY(eb_record(lookup->device, &lookup->grouped, stream));
-    lookup->groups.before_backward = lookup->groups.of_prepared = true;
+    lookup->groups.by_prepare = lookup->groups.of_prepared = true;
     lookup->groups.of_forward = follows_forward;
     return EMBANK_OK;
 }
@@ -108,7 +108,7 @@ static embank_status group_and_look_up(local_lookup *lookup, const eb_batch *bat
         EB_TRY(look_up(lookup, backend->forward, batch, output, stream));
         EB_TRY(eb_wait(lookup->device, &lookup->grouped, stream));
     }
-    lookup->groups.before_backward = lookup->groups.of_forward = true;
+    lookup->groups.of_forward = true;
     /* A later prepare, on another stream, must wait for this. */
     return eb_record(lookup->device, &lookup->done, stream);
 }
@@ -145,8 +145,8 @@ static bool groups_serve(const local_lookup *lookup, void *stream) {
     const grouping *groups = &lookup->groups;
     if (!groups->of_forward || groups->freezings != lookup->engine->tables.freezings)
         return false;
-    /* A graph cannot rest on work done once, before its capture. It can on work that another graph replays. */
-    return (groups->before_backward && groups->capture != 0) ||
+    /* A graph cannot rest on work done once, before its capture. It can on a prepare that another graph replays. */
+    return (groups->by_prepare && groups->capture != 0) ||
            groups->capture == lookup->device->backend->capture_of(stream);
 }
 

@@ -1,4 +1,4 @@
-/* Bad batches. Kernels that read the batch keep its first fault; the forward's last warp passes the verdict. */
+/* Bad batches. Kernels that read the batch keep its first fault; one warp of the forward then passes the verdict. */
 #pragma once
 
 #include "kernels/cuda/warp.cuh"
@@ -44,14 +44,11 @@ __device__ __forceinline__ eb_fault_kind kind_of_fault(unsigned long long key) {
     return (eb_fault_kind)(~key >> 32);
 }
 
-/* One warp, after every warp that notes faults. It leaves the record clear for the next batch. */
+/* One warp, once a fault is noted and every other warp that notes faults has ended. It leaves the record clear for the
+ * next batch. */
 __device__ inline void pass_verdict(const Job &job, const ForwardSpace &space, const Reporter &reporter) {
     unsigned long long key = *space.first_fault;
     __syncwarp();
-    if (lane_id() == 0)
-        *job.faulted = key != 0 || job.is_vetoed();
-    if (key == 0)
-        return;
     eb_fault fault = {kind_of_fault(key), 0, 0, 0};
     uint32_t where = (uint32_t)~key, bag = where;
     if (fault.kind == EB_FAULT_INDEX) {
@@ -63,6 +60,7 @@ __device__ inline void pass_verdict(const Job &job, const ForwardSpace &space, c
     fault.feature = job.features[bag / job.batch.size].id;
     fault.sample = bag % job.batch.size;
     if (lane_id() == 0) {
+        *job.faulted = true;
         *space.first_fault = 0;
         count_up(&reporter.counters->bad_batches);
         reporter.post(fault);

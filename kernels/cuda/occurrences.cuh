@@ -36,18 +36,18 @@ inline Grid occurrence_grid(const eb_lookup &lookup, uint32_t ids, uint32_t per_
     return early_grid(lookup.model->device, divide_up(ids, per_warp * (BLOCK / WARP)));
 }
 
-/* Calls visit(run, occurrence) on the whole warp for each run, and returns whether this lane's position is in a bag.
+/* Calls visit(run, occurrence) on the whole warp for each run.
  * Without `find_bags`, an occurrence's bag is just its feature's first. Safe under any offsets. */
 template <class Visit>
-__device__ __forceinline__ bool visit_occurrences(const Job &job, uint32_t per_warp, bool find_bags, Visit visit) {
+__device__ __forceinline__ void visit_occurrences(const Job &job, uint32_t per_warp, bool find_bags, Visit visit) {
     uint32_t first = warp_in_grid() * per_warp, position = first + lane_id();
     if (job.bags == 0)
-        return false;
+        return;
     uint32_t end_of_ids = job.offset(job.bags);
     bool in_bag = lane_id() < per_warp && position >= job.offset(0) && position < end_of_ids;
     uint32_t todo = __ballot_sync(ALL_LANES, in_bag);
     if (todo == 0)
-        return false;
+        return;
     uint64_t id = in_bag ? job.id(position) : 0;
     uint32_t unit = find_bags ? 1 : job.batch.size, units = find_bags ? job.bags : job.feature_count;
     uint32_t guess = (uint32_t)((float)first * ((float)units / (float)end_of_ids));
@@ -72,7 +72,6 @@ __device__ __forceinline__ bool visit_occurrences(const Job &job, uint32_t per_w
         visit(run, Occurrence{position, low * unit, good ? (uint32_t)id : EB_NO_ROW});
         todo = run.end < WARP ? todo >> run.end << run.end : 0;
     }
-    return in_bag;
 }
 
 } // namespace eb

@@ -91,7 +91,7 @@ struct alignas(16) SummedSegment {
 /* One occurrence. The two words lie side by side, which halves the partly written sectors of a sort's scatter. */
 struct alignas(8) Sorted {
     uint32_t row;
-    uint32_t source; // a bag or, if by_position, a position
+    uint32_t source; // a bag; if by_position, a position or a PackedSource (grouping/packed_source.cuh)
 };
 
 /* What the sort's jobs must know of a segment. */
