@@ -95,7 +95,7 @@ EB_INLINE void add_source(const column_block *block, size_t i, vector *sums) {
     const eb_sources *sources = block->sources;
     const size_t size = eb_dtype_size(block->dtype);
     const bool general = block->options == GENERAL, scaled = general || block->options == SCALED;
-    const char *row = block->base + block->rows[i] * block->pitch;
+    const char *row = (const char *)((uintptr_t)block->base + block->rows[i] * block->pitch); /* or no row at all */
     if (__builtin_expect(block->rows[i] >= block->first_odd, 0) || (general && sources->mapped)) {
         if (block->rows[i] & EB_SKIPPED)
             return;
