@@ -18,7 +18,11 @@
 namespace eb::keys {
 namespace {
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr uint32_t BLOCKS_PER_SM = 4; // sm_75 holds no more, and the compiler warns of a bound that it cannot meet
+#else
 constexpr uint32_t BLOCKS_PER_SM = 5;
+#endif
 constexpr uint32_t PER_THREAD = 4, TILE = PER_THREAD * BLOCK; // positions
 constexpr uint32_t LISTED = 1U << 31;                         // marks the count of a group that is among the misses
 
