@@ -138,7 +138,8 @@ static int run_all(session *run, workload **loads, int count) {
         outcomes[i] = run_workload(run, loads[i]);
         failed |= outcomes[i].failed;
         if (i == 0) /* only now is the device both known and empty */
-            run->host.copy_speed = sum_over_ranks(&run->ranks, measure_copy(&run->ranks.device));
+            run->host.copy_speed = sum_over_ranks(
+                &run->ranks, measure_copy(&run->ranks.device, outcomes[i].weight_bytes + outcomes[i].state_bytes));
         if (i == 0 && reports)
             print_heading(table, &run->host);
         if (reports)

@@ -191,8 +191,10 @@ timings measure_rig(rig *bench, int repeats) {
     return times;
 }
 
-double measure_copy(const bench_device *device) {
-    enum { PIECE = 1 << 20 };
+double measure_copy(const bench_device *device, int64_t freed_bytes) {
+    enum { PIECE = 1 << 20, FREED_BYTES_PER_US = 100000 };
+    /* For a while after a large free, a GPU's copies are about a seventh slower. */
+    device->hold((double)freed_bytes / FREED_BYTES_PER_US);
     size_t bytes = device->copy_bytes;
     char *from = device->allocate(bytes), *to = device->allocate(bytes), *piece = allocate(PIECE, 1);
     memset(piece, 0x5A, PIECE); /* pages never written would all be one cached page of zeros */

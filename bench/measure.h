@@ -25,7 +25,7 @@ typedef struct timings {
 int64_t rounds_needed(const workload *load, int repeats);
 timings measure_rig(rig *bench, int repeats);
 
-/* Bytes read plus bytes written, a microsecond. */
-double measure_copy(const bench_device *device);
+/* Bytes read plus bytes written, a microsecond, just after `freed_bytes` have been freed. */
+double measure_copy(const bench_device *device, int64_t freed_bytes);
 
 #endif
