@@ -3,8 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <omp.h>
-#include <stdatomic.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -14,6 +13,8 @@
 enum { WRITEBACK_BYTES = 8 << 20 };
 /* Less would not pay for starting a thread. */
 enum { HASHED_BYTES_PER_THREAD = 16 << 20 };
+/* More would only wait for their turn to hash. */
+enum { MOST_HASHING_THREADS = 6 };
 
 embank_status eb_io_failure(const char *action, const char *path) {
     int cause = errno;
@@ -81,32 +82,74 @@ embank_status eb_file_read(const eb_file *file, int64_t offset, void *data, size
     return status_of_read(file, cause, offset + (int64_t)bytes);
 }
 
-/* Reading takes several times as long as hashing. So the threads read their slices side by side, and hash them in turn.
- */
+/* Reading takes several times as long as hashing. So threads read slices side by side, and hash them in turn. */
+typedef struct hashing {
+    XXH3_state_t hash;
+    const eb_file *file;
+    eb_meter *meter;
+    pthread_mutex_t lock;
+    pthread_cond_t advanced;
+    int64_t claimed, hashed; /* in bytes */
+    int cause;
+} hashing;
+
+typedef struct slice_reader {
+    hashing *job;
+    char *slice;
+    pthread_t thread;
+} slice_reader;
+
+static void *hash_slices(void *argument) {
+    const slice_reader *self = argument;
+    hashing *job = self->job;
+    pthread_mutex_lock(&job->lock);
+    while (job->cause == 0 && job->claimed < job->file->bytes) {
+        const int64_t offset = job->claimed, bytes = eb_least(job->file->bytes - offset, EB_SLICE_BYTES);
+        job->claimed += bytes;
+        pthread_mutex_unlock(&job->lock);
+        const int cause = read_fully(job->file->descriptor, offset, self->slice, (size_t)bytes);
+        pthread_mutex_lock(&job->lock);
+        while (job->hashed != offset)
+            pthread_cond_wait(&job->advanced, &job->lock);
+        job->cause = job->cause ? job->cause : cause;
+        if (job->cause == 0) {
+            pthread_mutex_unlock(&job->lock); /* it stays this thread's turn */
+            eb_hash_add(&job->hash, self->slice, (size_t)bytes);
+            eb_advance(job->meter, bytes);
+            pthread_mutex_lock(&job->lock);
+        }
+        job->hashed += bytes;
+        pthread_cond_broadcast(&job->advanced);
+    }
+    pthread_mutex_unlock(&job->lock);
+    return NULL;
+}
+
+/* A server calls this for each delta. OpenMP would end the process if the system refused it a thread, so these are
+ * plain threads, and those that start do all the work. */
 embank_status eb_file_hash(const eb_file *file, int threads, eb_meter *meter, uint64_t *checksum) {
-    threads = (int)eb_most(eb_least(threads, file->bytes / HASHED_BYTES_PER_THREAD), 1);
+    threads = (int)eb_most(eb_least(eb_least(threads, MOST_HASHING_THREADS), file->bytes / HASHED_BYTES_PER_THREAD), 1);
     char *slices = eb_calloc((size_t)threads, (size_t)eb_least(file->bytes, EB_SLICE_BYTES), "checking a file");
     if (!slices)
         return EMBANK_OUT_OF_MEMORY;
-    XXH3_state_t hash;
-    eb_hash_start(&hash);
-    atomic_int cause = 0;
-#pragma omp parallel for num_threads(threads) ordered schedule(static, 1)
-    for (int64_t offset = 0; offset < file->bytes; offset += EB_SLICE_BYTES) {
-        char *slice = slices + (size_t)omp_get_thread_num() * EB_SLICE_BYTES;
-        const size_t bytes = (size_t)eb_least(file->bytes - offset, EB_SLICE_BYTES);
-        const int own = cause ? cause : read_fully(file->descriptor, offset, slice, bytes);
-#pragma omp ordered
-        if (own == 0) {
-            eb_hash_add(&hash, slice, bytes);
-            eb_advance(meter, (int64_t)bytes);
-        } else {
-            cause = own;
-        }
+    hashing job = {
+        .file = file, .meter = meter, .lock = PTHREAD_MUTEX_INITIALIZER, .advanced = PTHREAD_COND_INITIALIZER};
+    eb_hash_start(&job.hash);
+    slice_reader readers[MOST_HASHING_THREADS] = {{.job = &job, .slice = slices}};
+    int running = 1;
+    for (; running < threads; running++) {
+        readers[running] = (slice_reader){.job = &job, .slice = slices + (size_t)running * EB_SLICE_BYTES};
+        if (pthread_create(&readers[running].thread, NULL, hash_slices, &readers[running]) != 0)
+            break;
     }
+    hash_slices(&readers[0]);
+    while (--running > 0)
+        pthread_join(readers[running].thread, NULL);
+    pthread_cond_destroy(&job.advanced);
+    pthread_mutex_destroy(&job.lock);
     free(slices);
-    *checksum = XXH3_64bits_digest(&hash);
-    return status_of_read(file, cause, file->bytes);
+    *checksum = XXH3_64bits_digest(&job.hash);
+    return status_of_read(file, job.cause, file->bytes);
 }
 
 void eb_file_close(eb_file *file) {

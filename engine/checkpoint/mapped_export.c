@@ -5,9 +5,6 @@
 #include <omp.h>
 #include <sys/mman.h>
 
-/* More would only wait for their turn to hash. */
-enum { MOST_READERS = 6 };
-
 /* One file of the export, mapped. */
 typedef struct mapped_file {
     eb_file file;
@@ -52,7 +49,7 @@ static embank_status find_table(eb_reader *memory, const mapped_file *source, co
 }
 
 static embank_status verify(const eb_file *file, const eb_saved_file *saved) {
-    return eb_verify_checksum(file, saved, (int)eb_least(omp_get_max_threads(), MOST_READERS), &(eb_meter){0});
+    return eb_verify_checksum(file, saved, omp_get_max_threads(), &(eb_meter){0});
 }
 
 static embank_status map_file(eb_mapped_export *mapped, const eb_manifest *manifest, const eb_saved_file *saved,

@@ -1,5 +1,6 @@
 """The serving bank from Python: against the bank that exported, and against PyTorch's quantized operators."""
 
+import os
 import pickle
 import re
 import runpy
@@ -199,6 +200,33 @@ def test_a_large_export_is_verified_and_read_to_its_last_row(device, tmp_path):
         with pytest.raises(embank.EmbankError, match="checksum"):
             ServingBank(tmp_path, device)
         stored[place] ^= 1
+
+
+def test_a_server_outlives_a_large_delta_for_which_the_system_grants_no_thread_and_no_memory(tmp_path):
+    bank = embank.EmbeddingBank(
+        [embank.Table("t", 34_000, 256, init={"constant": 1})], device="cpu", track_changes=True
+    )
+    bank.export(tmp_path / "full")
+    bank.weight("t")[:] = 2
+    bank.export(tmp_path / "delta", changes=True)
+    program = """
+import pathlib, re, resource, threading, embank.serving, numpy
+served, usual = embank.serving.ServingBank("full"), resource.getrlimit(resource.RLIMIT_DATA)
+def apply():
+    used = int(re.search(r"VmData:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) << 10
+    for limit in used + (4 << 20), usual[0]:  # the first leaves no room for a thread's stack
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, usual[1]))
+        try:
+            served.apply("delta")
+        except MemoryError:
+            print("refused")
+        print(served([numpy.array([33_999])])[0, 0])
+threading.Thread(target=apply).start()
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, text=True, timeout=120, env=os.environ | {"OMP_NUM_THREADS": "2"}
+    )
+    assert printed.split() == ["refused", "1.0", "2.0"]
 
 
 def test_a_forked_workers_delta_changes_neither_its_parent_nor_the_files(bank, tmp_path):
