@@ -31,6 +31,17 @@ embank_status eb_check_room(const eb_device *device, eb_memory memory, size_t by
     return bytes <= available ? EMBANK_OK : refuse(device, memory, bytes, available, what);
 }
 
+embank_status eb_take_room(const eb_device *device, eb_memory memory, size_t bytes, const char *what,
+                           size_t *allowance) {
+    if (bytes > *allowance) {
+        const size_t asked = bytes > WORTH_ASKING_BYTES ? bytes : WORTH_ASKING_BYTES;
+        EB_TRY(eb_check_room(device, memory, asked, what));
+        *allowance = asked;
+    }
+    *allowance -= bytes;
+    return EMBANK_OK;
+}
+
 embank_status eb_allocate(const eb_device *device, eb_memory memory, size_t bytes, const char *what, eb_block *block) {
     *block = (eb_block){0};
     if (bytes == 0)

@@ -14,6 +14,10 @@ typedef struct eb_block {
 
 /* Refuses a request beyond the free memory of that kind. `what` ends "needed for". */
 embank_status eb_check_room(const eb_device *device, eb_memory memory, size_t bytes, const char *what);
+/* For memory that grows in steps too small for eb_check_room to ask about. `allowance` starts at 0, and is what remains
+ * of the room that was last found. */
+embank_status eb_take_room(const eb_device *device, eb_memory memory, size_t bytes, const char *what,
+                           size_t *allowance);
 /* Zeroed and aligned to 256 bytes. Nothing is allocated for 0 bytes. */
 embank_status eb_allocate(const eb_device *device, eb_memory memory, size_t bytes, const char *what, eb_block *block);
 void eb_release(const eb_device *device, eb_block *block);

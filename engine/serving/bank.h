@@ -17,6 +17,7 @@ typedef struct eb_serving_bank {
     eb_gate gate;
     eb_scratch_list scratch;
     pthread_mutex_t applying; /* held through a delta, which alone changes `tables` */
+    size_t page_allowance;    /* CPU: for the copies that deltas make (see eb_take_room) */
     uint64_t generation;      /* these two change while the gate is closed */
     int64_t deltas;
 } eb_serving_bank;

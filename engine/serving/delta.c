@@ -140,7 +140,7 @@ static embank_status prepare(application *a, change *c) {
         return EMBANK_OK;
     EB_TRY(eb_reserve_rows(c->table, &a->bank->gate, end));
     if (eb_on_cpu(a->device))
-        return eb_make_writable(c->table, &a->bank->gate, rows, c->written.count);
+        return eb_make_writable(c->table, &a->bank->gate, &a->bank->page_allowance, rows, c->written.count);
     EB_TRY(upload(a, c->written.rows, rows, c->written.count, sizeof *rows));
     return upload(a, c->weights, c->delta->weights, c->written.count, (size_t)c->delta->row_bytes);
 }

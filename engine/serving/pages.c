@@ -83,7 +83,8 @@ static embank_status move_to_whole_copy(eb_serving_table *table, eb_gate *gate, 
     return EMBANK_OK;
 }
 
-embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, const uint32_t *rows, uint32_t count) {
+embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, size_t *allowance, const uint32_t *rows,
+                               uint32_t count) {
     const size_t bytes = (size_t)table->descriptor.row_count * table->descriptor.pitch;
     if (bytes == 0 || table->whole_copy.data)
         return EMBANK_OK;
@@ -91,9 +92,10 @@ embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, const uin
     const size_t wanted = bytes_to_copy(table, &pages, rows, count);
     /* Where there is no room for a whole copy, there may still be room for the pages. */
     if (table->copied_bytes + wanted >= bytes / 2 &&
+        eb_take_room(table->device, EB_HOST_MEMORY, bytes, "a served table", allowance) == EMBANK_OK &&
         eb_allocate(table->device, EB_HOST_MEMORY, bytes, "a served table", &table->whole_copy) == EMBANK_OK)
         return move_to_whole_copy(table, gate, &pages);
-    EB_TRY(eb_check_room(table->device, EB_HOST_MEMORY, wanted, "the pages that a delta changes"));
+    EB_TRY(eb_take_room(table->device, EB_HOST_MEMORY, wanted, "the pages that deltas change", allowance));
     return copy_pages(table, &pages, rows, count);
 }
 

@@ -9,8 +9,10 @@
 
 #include "engine/serving/table.h"
 
-/* Copies the pages that these rows lie on, so that writing them cannot fail and is quick. Lookups see no difference. */
-embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, const uint32_t *rows, uint32_t count);
+/* Copies the pages that these rows lie on, so that writing them cannot fail and is quick. Lookups see no difference.
+ * All of a bank's tables share `allowance`. */
+embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, size_t *allowance, const uint32_t *rows,
+                               uint32_t count);
 
 /* The rows must have been made writable, and the gate must be closed. */
 void eb_overwrite_rows(const eb_serving_table *table, const char *exported, const uint32_t *rows, uint32_t count);

@@ -1,1 +1,1 @@
-embank_add_test(kernels-cpu free_memory.c loops.c runs.c LIBRARIES ${CMAKE_DL_LIBS})
+embank_add_test(kernels-cpu free_memory.c loops.c runs.c LIBRARIES test-served ${CMAKE_DL_LIBS})

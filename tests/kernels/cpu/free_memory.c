@@ -1,5 +1,6 @@
-/* A table beyond a cgroup's limit is refused. This program's fopen shows the library a made-up /proc and /sys. */
-#include "tests/support/device.h"
+/* A table or a delta beyond a cgroup's limit is refused. This program's fopen shows the library a made-up /proc and
+ * /sys. */
+#include "tests/engine/serving/request.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -70,4 +71,41 @@ Test(free_memory, follows_a_container_that_sees_only_its_own_group) {
                                                    {"/sys/fs/cgroup/memory/memory.limit_in_bytes", "104857600\n"},
                                                    {"/sys/fs/cgroup/memory/memory.stat", STAT_1},
                                                    {0}});
+}
+
+/* The container holds nothing but the table's private pages, and each delta adds 3 MiB of them. */
+CPU_TEST(free_memory, small_deltas_are_refused_before_they_outgrow_a_container) {
+    enum { LIMIT = 20 << 20, ROWS_PER_DELTA = 768, IDS = 7 * ROWS_PER_DELTA };
+    twin both = {.tables = {{IDS, 1024, EMBANK_EXPORT_F32, .ballast = 2 * IDS}},
+                 .features = {{0, EMBANK_POOL_SUM, ABSENT}},
+                 .table_count = 1,
+                 .feature_count = 1};
+    twin_open(&both, device);
+    char limit[32], stat[32] = "anon 0\n";
+    (void)snprintf(limit, sizeof limit, "%d\n", LIMIT);
+    const system_file container[] = {{"/proc/self/cgroup", "0::/\n"},
+                                     {"/sys/fs/cgroup/memory.max", limit},
+                                     {"/sys/fs/cgroup/memory.stat", stat},
+                                     {0}};
+    embank_status status = EMBANK_OK;
+    const char *delta = NULL;
+    int taken = 0;
+    for (; status == EMBANK_OK && taken < IDS / ROWS_PER_DELTA; taken += status == EMBANK_OK) {
+        for (int row = 0; row < ROWS_PER_DELTA; row++)
+            twin_set(&both, 0, taken * ROWS_PER_DELTA + row, 1);
+        delta = twin_export(&both, "delta", true);
+        shown = container;
+        status = embank_serving_apply(both.bank, delta);
+        shown = NULL;
+        embank_serving_table_info info = EMBANK_SERVING_TABLE_INFO_INIT;
+        ASSERT_OK(embank_serving_describe_table(both.bank, 0, &info));
+        cr_assert_leq(info.private_bytes, LIMIT);
+        (void)snprintf(stat, sizeof stat, "anon %ld\n", info.private_bytes);
+    }
+    cr_assert(status == EMBANK_OUT_OF_MEMORY && taken == 5, "%d deltas were taken", taken);
+    int *refused = both.tables[0].versions + taken * ROWS_PER_DELTA;
+    memset(refused, 0, ROWS_PER_DELTA * sizeof *refused);
+    check_every_id(&both, device);
+    ASSERT_OK(embank_serving_apply(both.bank, delta));
+    twin_close(&both);
 }
