@@ -48,6 +48,8 @@ class PendingGradient:
         self._held_by_graph = False  # then replays add and apply gradients, unseen from here
         self._stepped_by_dense_optimizer = False
         self._last_added = False  # the last write to the anchor added to it, where an optimizer would subtract
+        self._writes_since_lookup = 0  # to the anchor
+        self._may_be_perturbed = False  # a lookup has followed a lone addition to the anchor, and no write since
         self.read_by_element = False  # `gradient` was last measured by something other than its 2-norm
         self.multiples = WeakTensorKeyDictionary()  # of `gradient`, each with its count of writes when it was made
 
@@ -165,9 +167,19 @@ class PendingGradient:
         """For writes that PyTorch does not count: a foreach operator's to a DTensor, and those of NCCL."""
         self._version = -1
 
+    def note_lookup(self) -> None:
+        if self._writes_since_lookup:
+            self._may_be_perturbed = self._last_added and self._writes_since_lookup == 1
+            self._writes_since_lookup = 0
+
     def note_dense_step(self, adds: bool, subtracts: bool) -> None:
-        """A fused bank has no gradient left to watch, so there a perturbation shows only when it is taken back."""
-        takes_back, self._last_added = subtracts and self._last_added, adds
+        """A fused bank has no gradient left to watch, so there a perturbation shows only when it is taken back.
+
+        A step that is written by hand may add and subtract too, but with no lookup between the two.
+        """
+        takes_back = subtracts and self._may_be_perturbed
+        self._last_added, self._may_be_perturbed = adds, False
+        self._writes_since_lookup += 1
         if takes_back:
             raise EmbankError(_PERTURBED)
         self._stepped_by_dense_optimizer = self.exists

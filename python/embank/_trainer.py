@@ -117,6 +117,7 @@ class Trainer:
         """`flight` is the batch's, if it was prepared. `again` says that the batch has had a training forward."""
         tables, (features, pooled, width, raw_rows), stream = self.tables, batch.selection, self.tables.current_stream()
         with tables.lock:
+            self.pending.note_lookup()
             if (ddp := running_ddp()) is not None:
                 trains = training and any(tables.trains(tables.table_of[feature]) for feature in features)
                 self._ddp_watch.check(ddp, tables, self.anchor, trains)

@@ -276,6 +276,21 @@ def test_a_perturbation_that_is_taken_back_is_refused_by_a_fused_bank(device):
         anchor.data.sub_(change)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_step_by_hand_may_both_add_and_subtract(device, fused, order):
+    bank = counting_bank(device, embank.SGD(1), fused=fused)
+    anchor = bank.anchor
+    writes = [lambda: anchor.add_(-0.1 * anchor.grad), lambda: anchor.sub_(0.01 * anchor)][::order]
+    for _ in range(3):
+        look_up(bank, 0).sum().backward()
+        with torch.no_grad():
+            for write in writes:
+                write()
+        bank.optimizer.step()
+        bank.zero_grad()
+    assert rows_of(bank) == [UNTRAINED[0] - 3, *UNTRAINED[1:]]
+
+
 def test_a_gradient_from_elsewhere_cannot_be_assigned(device, fused):
     bank = counting_bank(device, embank.SGD(1), fused=fused)
     (from_autograd,) = torch.autograd.grad(look_up(bank, 0).sum(), bank.anchor)
