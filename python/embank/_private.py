@@ -132,7 +132,8 @@ def in_optimizer_or_clipping() -> bool:
 def called_by_optimizer() -> bool:
     """True in an optimizer's own arithmetic, which lies in the module that defines its class."""
     caller = _caller()
-    own = (each for each in caller.f_globals.values() if type(each) is type and each.__module__ == _module_of(caller))
+    classes = (each for each in caller.f_globals.values() if issubclass(type(each), type))
+    own = (each for each in classes if each.__module__ == _module_of(caller))
     return in_optimizer_or_clipping() and any(issubclass(each, torch.optim.Optimizer) for each in own)
 
 

@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import embank
 from embank import EmbankError
+from nesterov import Nesterov
 from twins import assert_same_bits, counting_bank, look_up, make_bank, make_batch, rows_of, train
 
 UNTRAINED = [1, 2, 3, 4, 5, 6, 7, 8]
@@ -238,6 +239,14 @@ def test_a_closure_is_not_taken_for_the_arithmetic_of_its_optimizer(device):
             optimizer.step(add_noise)
     with torch.device(device):  # this puts a call of its own between the optimizer and the gradient
         dense.step()
+
+
+def test_an_optimizer_with_a_metaclass_may_add_to_its_gradients(device):
+    model = small_model(device, fused=False)
+    backward(model)
+    Nesterov(model.parameters()).step()
+    model.bank.optimizer.step()
+    assert rows_of(model.bank) == [0, *UNTRAINED[1:]]
 
 
 def test_sharpness_aware_minimization_must_leave_the_anchor_out(device):
