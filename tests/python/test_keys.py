@@ -361,6 +361,34 @@ def test_the_host_runs_ahead_of_a_growing_table(gpu):
     assert torch.equal(bank.keys("item"), torch.cat(batches))
 
 
+def test_the_host_stays_a_step_ahead_where_room_for_many_batches_costs_too_much(gpu):
+    count, dim = 16, 1024
+    tables = [embank.Table(f"t{table}", 1, dim, keys=embank.Keys()) for table in range(count)]
+    bank = embank.EmbeddingBank(tables, device=gpu)
+    # Two whole batches for each table take half of what a growth may, and eight take twice that.
+    length = torch.cuda.mem_get_info(gpu)[0] // 16 // 4 // (count * dim * 4) // count
+    ids, offsets = torch.arange(count * length, device=gpu), torch.arange(count + 1, device=gpu) * length
+    for table, own in zip(tables, ids.split(length), strict=True):
+        bank.insert(table.name, own, torch.zeros(length, dim))
+
+    def is_ahead_after(steps):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(1_000_000_000)
+        busy = torch.cuda.Event()
+        busy.record()
+        for _ in range(steps):
+            bank(ids, offsets.clone()).sum().backward()
+        return not busy.query()
+
+    is_ahead_after(2)  # the tables grow
+    assert is_ahead_after(2)
+    assert not is_ahead_after(4)
+    stats = bank.key_stats("t3")
+    assert stats.rows == length
+    assert stats.capacity < 4 * len(ids)
+    bank.check()
+
+
 def test_offsets_that_come_again_tell_each_table_its_share(gpu):
     tables = [embank.Table(name, 1, 4, keys=embank.Keys()) for name in "ab"]
     bank = embank.EmbeddingBank(tables, device=gpu)
