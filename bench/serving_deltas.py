@@ -1,7 +1,8 @@
 """Times a serving bank's lookups after many deltas, beside a bank that has taken none.
 
-One bank takes delta after delta, each of random rows. After the first, the tenth, the hundredth and so on, the two
-banks look the same random ids up in turns, so that a change in the machine's speed meets both.
+One bank takes delta after delta, each of random rows. After the first, the second, the fourth and so on, the two
+banks look the same random ids up in turns, so that a change in the machine's speed meets both. Each bank has files of
+its own, or the CPU's caches would favour the rows that both still share.
 """
 
 import argparse
@@ -40,7 +41,8 @@ def run(options: argparse.Namespace, folder: Path) -> None:
     table = embank.Table("t", options.rows, options.dim, dtype="f16", init={"uniform": 1})
     bank = embank.EmbeddingBank([table], device=options.device, track_changes=True)
     bank.export(folder / "full", dtype=options.dtype)
-    fresh, changed = (ServingBank(folder / "full", options.device) for _ in range(2))
+    bank.export(folder / "other", dtype=options.dtype)
+    fresh, changed = (ServingBank(folder / name, options.device) for name in ("full", "other"))
     seconds, next_report = [], 1
     for number in range(1, options.deltas + 1):
         rows = torch.randint(options.rows, (options.changed,), device=options.device)
@@ -52,9 +54,10 @@ def run(options: argparse.Namespace, folder: Path) -> None:
         shutil.rmtree(folder / "delta")
         if number in (next_report, options.deltas):
             fresh_us, changed_us = lookups_us([fresh, changed], options.rows, options.device)
-            apply_us, megabytes = statistics.median(seconds) * 1e6, changed.table("t").private_bytes / 1e6
-            print(f"{number:6} {fresh_us:10.1f} {changed_us:10.1f} {apply_us:10.0f} {megabytes:10.1f}", flush=True)
-            seconds, next_report = [], next_report * 10
+            megabytes = changed.table("t").private_bytes / 1e6
+            figures = fresh_us, changed_us, statistics.median(seconds) * 1e6, max(seconds) * 1e6, megabytes
+            print(f"{number:6}", *(f"{figure:10.1f}" for figure in figures), flush=True)
+            seconds, next_report = [], next_report * 2
 
 
 def main() -> None:
@@ -68,7 +71,7 @@ def main() -> None:
     parser.add_argument("--folder", help="where the exports go for a while; by default the temporary folder")
     options = parser.parse_args()
     print(f"Device: {torch.cuda.get_device_name() if options.device == 'cuda' else 'cpu, one thread'}")
-    print("deltas", *(f"{title:>10}" for title in ("fresh us", "changed us", "apply us", "private MB")))
+    print("deltas", *(f"{title:>10}" for title in ("fresh us", "changed us", "apply us", "slowest us", "private MB")))
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         run(options, Path(folder))
 

@@ -107,11 +107,10 @@ embank_status embank_serving_describe_table(embank_serving_bank *bank, int64_t t
     embank_serving_table_info value = EMBANK_SERVING_TABLE_INFO_INIT;
     pthread_mutex_lock(&bank->inner.applying);
     value.rows = eb_stored_rows(served);
-    value.mapped_bytes = eb_on_cpu(served->device) && !served->whole_copy.data
-                             ? (int64_t)served->descriptor.row_count * served->descriptor.pitch
-                             : 0;
-    value.private_bytes =
-        (int64_t)(served->storage.bytes + served->whole_copy.bytes + served->buckets.bytes + served->copied_bytes);
+    const bool is_mapped = eb_on_cpu(served->device) && served->descriptor.rows == served->copies.mapped;
+    value.mapped_bytes = is_mapped ? (int64_t)served->descriptor.row_count * served->descriptor.pitch : 0;
+    value.private_bytes = (int64_t)(served->storage.bytes + served->buckets.bytes + served->copies.page_bytes) +
+                          (int64_t)served->copies.moved_rows * served->descriptor.pitch;
     value.dtype = (embank_export_dtype)served->descriptor.encoding;
     pthread_mutex_unlock(&bank->inner.applying);
     return eb_write_struct(info, &value, "info");

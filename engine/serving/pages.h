@@ -2,8 +2,10 @@
  * that page and never to the file. A row thus keeps its address, and a lookup does the same work after any number of
  * deltas. The price is a page of memory for a changed row.
  *
- * Once half of a table's pages would be copies, the whole table is copied instead. That is quicker than going on page
- * by page, each of which interrupts the threads that look up, and it puts the table on huge pages. */
+ * Scattered copies of pages make the processor slower at translating addresses, and a table on huge pages is quicker
+ * than a mapped one. So once an eighth of its pages are copies, a table moves to one whole copy. No delta pays for all
+ * of that. Each changed row pays for a slice of the table, and a row that has moved is written in both places. When the
+ * last slice has moved, lookups turn to the whole copy, and later deltas give the pages back, again slice by slice. */
 #ifndef EMBANK_ENGINE_SERVING_PAGES_H
 #define EMBANK_ENGINE_SERVING_PAGES_H
 

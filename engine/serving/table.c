@@ -53,6 +53,7 @@ embank_status eb_serving_table_open(eb_serving_table *table, const eb_exported_t
                                           .dim = (uint32_t)exported->dim,
                                           .encoding = encoding,
                                           .unseen = unseen_of(table->config, seed)};
+    table->copies.mapped = exported->weights;
     if (!eb_on_cpu(table->device)) {
         table->device->backend->serving->lay_out(&table->descriptor);
         EB_TRY(allocate_storage(table, table->descriptor.row_count));
@@ -64,8 +65,8 @@ embank_status eb_serving_table_open(eb_serving_table *table, const eb_exported_t
 
 void eb_serving_table_close(eb_serving_table *table) {
     eb_release(table->device, &table->storage);
-    eb_release(table->device, &table->whole_copy);
-    free(table->is_copied);
+    eb_release(table->device, &table->copies.whole);
+    free(table->copies.is_copied);
     eb_release(table->device, &table->buckets);
     free(table->numbers.free);
 }

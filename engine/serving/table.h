@@ -14,6 +14,16 @@ typedef struct eb_row_numbers {
     uint32_t free_count, free_capacity;
 } eb_row_numbers;
 
+/* What the CPU has copied of the rows that it maps (see pages.h). */
+typedef struct eb_private_copies {
+    const char *mapped;
+    bool *is_copied;      /* for each mapped page, once one has been copied */
+    size_t page_bytes;    /* of the pages that are copies */
+    eb_block whole;       /* takes the mapping's place once it has every row */
+    uint32_t moved_rows;  /* how many rows it has, from the first on */
+    size_t dropped_pages; /* how many of the mapping's pages have been given back since then */
+} eb_private_copies;
+
 typedef struct eb_serving_table {
     const eb_device *device;
     const embank_table_config *config;
@@ -21,10 +31,8 @@ typedef struct eb_serving_table {
     eb_served_table *published; /* the copy that kernels read, in engine memory */
     eb_block storage;           /* a GPU's rows, or the CPU's added ones */
     uint32_t capacity;          /* the rows below this number have a place, mapped or in `storage` */
-    bool *is_copied;            /* CPU: for each mapped page, once a delta has come (see pages.h) */
-    size_t copied_bytes;
-    eb_block whole_copy; /* CPU: takes the mapped rows' place, once deltas have changed many of them */
-    eb_block buckets;    /* keyed: the index's */
+    eb_private_copies copies;
+    eb_block buckets; /* keyed: the index's */
     eb_row_numbers numbers;
 } eb_serving_table;
 

@@ -37,7 +37,7 @@ CPU_TEST(serving, a_lookup_allocates_nothing) {
 CPU_TEST(serving, each_allocation_can_fail_with_no_leak_and_no_change) {
     twin both = two_tables(EMBANK_POOL_SUM), old = both;
     both.tables[0].dim = old.tables[0].dim = 200;
-    both.tables[0].ballast = 1500; /* so that it is copied page by page, and the other whole */
+    both.tables[0].ballast = 3000; /* so that it is copied page by page, and the other whole */
     twin_open(&both, device);
     int before[2][300];
     for (int t = 0; t < 2; t++) {

@@ -135,26 +135,43 @@ CPU_TEST(serving, deltas_take_memory_only_for_the_pages_that_they_change) {
 }
 
 /* The two tables lie side by side in one file, so a page holds the last rows of one and the first rows of the other. */
-CPU_TEST(serving, a_table_is_copied_whole_once_half_of_it_has_changed_and_its_neighbour_keeps_its_changes) {
-    enum { IDS = 3000, DIM = 201 };
-    for (int copied = 0; copied < 2; copied++) {
+CPU_TEST(serving, a_table_moves_to_a_whole_copy_slice_by_slice_and_its_neighbour_keeps_its_changes) {
+    enum { IDS = 6000, DIM = 201, ROW_BYTES = DIM + 8, CHANGED = 3 };
+    const int64_t page = sysconf(_SC_PAGESIZE), most_per_row = 8 * (page + ROW_BYTES) + 2 * page;
+    for (int moving = 0; moving < 2; moving++) {
         twin both = two_tables(IDS);
         both.tables[0] = both.tables[1] = (twin_table){IDS, DIM, EMBANK_EXPORT_INT8};
         twin_open(&both, device);
         twin_set(&both, 0, IDS - 1, 1);
         twin_set(&both, 1, 0, 1);
-        for (int third = 0; third < 3; third++) {
-            for (int64_t number = third * IDS / 3; number < (third + 1) * IDS / 3; number += 7)
-                twin_set(&both, copied, number, 2);
+        ASSERT_OK(embank_serving_apply(both.bank, twin_export(&both, "delta", true)));
+        for (int version = 2; version < 50; version++) {
+            const int64_t before = table_info(&both, moving).private_bytes;
+            for (int64_t i = 0; i < CHANGED; i++) /* before the moved slices' end, and after it */
+                twin_set(&both, moving, i * IDS / CHANGED + version * 37, version);
             ASSERT_OK(embank_serving_apply(both.bank, twin_export(&both, "delta", true)));
-            cr_assert(table_info(&both, !copied).mapped_bytes > 0);
-            if (third > 0)
-                cr_assert(table_info(&both, copied).mapped_bytes == 0 &&
-                          table_info(&both, copied).private_bytes == IDS * (DIM + 8));
-            check_every_id(&both, device);
+            cr_assert_leq(table_info(&both, moving).private_bytes, before + CHANGED * most_per_row);
+            if (version % 8 == 0)
+                check_every_id(&both, device);
         }
+        const embank_serving_table_info moved = table_info(&both, moving);
+        cr_assert(moved.mapped_bytes == 0 && table_info(&both, !moving).mapped_bytes > 0);
+        cr_assert(moved.private_bytes >= IDS * ROW_BYTES && moved.private_bytes <= IDS * ROW_BYTES + 2 * page);
         twin_close(&both);
     }
+}
+
+CPU_TEST(serving, a_large_delta_moves_a_table_at_once) {
+    enum { IDS = 3000, DIM = 201 };
+    twin both = two_tables(IDS);
+    both.tables[0] = (twin_table){IDS, DIM, EMBANK_EXPORT_INT8};
+    twin_open(&both, device);
+    for (int64_t number = 0; number < IDS; number += 7)
+        twin_set(&both, 0, number, 1);
+    ASSERT_OK(embank_serving_apply(both.bank, twin_export(&both, "delta", true)));
+    cr_assert(table_info(&both, 0).mapped_bytes == 0 && table_info(&both, 0).private_bytes == IDS * (DIM + 8));
+    check_every_id(&both, device);
+    twin_close(&both);
 }
 
 /* The process's private, writable address space, which RLIMIT_DATA limits. */

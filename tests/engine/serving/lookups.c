@@ -17,7 +17,7 @@ static twin draw_twin(rng *random) {
                                       .dtype = (embank_export_dtype)random_between(random, 0, EMBANK_EXPORT_INT4),
                                       .keyed = !plain && random_chance(random, 0.5),
                                       .unseen_zeros = random_chance(random, 0.5)};
-        both.tables[t].ballast = RANDOM_PICK(random, int64_t, 0, 1500, 4000) * both.tables[t].ids / (dim + 8);
+        both.tables[t].ballast = RANDOM_PICK(random, int64_t, 0, 1500, 12000) * both.tables[t].ids / (dim + 8);
     }
     for (int f = 0; f < both.feature_count; f++) {
         twin_feature *feature = &both.features[f];

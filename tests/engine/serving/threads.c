@@ -80,7 +80,7 @@ static const char *export_version(twin *both, int version) {
 
 /* The CPU copies the ordinary table page by page, and the keyed one whole. */
 static void look_up_beside_deltas(embank_device device) {
-    shared all = {.both = {.tables = {{IDS, DIM, EMBANK_EXPORT_INT8, .ballast = 2 * IDS},
+    shared all = {.both = {.tables = {{IDS, DIM, EMBANK_EXPORT_INT8, .ballast = 12 * IDS},
                                       {IDS, DIM, EMBANK_EXPORT_F16, .keyed = true}},
                            .features = {{0, EMBANK_POOL_SUM, ABSENT}, {1, EMBANK_POOL_SUM, ABSENT}},
                            .table_count = 2,

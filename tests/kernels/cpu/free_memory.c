@@ -109,3 +109,38 @@ CPU_TEST(free_memory, small_deltas_are_refused_before_they_outgrow_a_container) 
     ASSERT_OK(embank_serving_apply(both.bank, delta));
     twin_close(&both);
 }
+
+static embank_serving_table_info apply_rows(twin *both, int first, int count, const system_file *system) {
+    for (int row = first; row < first + count; row++)
+        twin_set(both, 0, row, 1);
+    const char *delta = twin_export(both, "delta", true);
+    shown = system;
+    embank_status status = embank_serving_apply(both->bank, delta);
+    shown = NULL;
+    ASSERT_OK(status);
+    embank_serving_table_info info = EMBANK_SERVING_TABLE_INFO_INIT;
+    ASSERT_OK(embank_serving_describe_table(both->bank, 0, &info));
+    return info;
+}
+
+/* The table has 32 MiB, in rows of 4 KiB, and starts to move at its 1,024th changed row. */
+CPU_TEST(free_memory, a_served_table_gives_up_its_move_when_the_room_goes_and_starts_again_when_it_is_back) {
+    enum { IDS = 2048, ROW_BYTES = 4096 };
+    twin both = {.tables = {{IDS, ROW_BYTES / 4, EMBANK_EXPORT_F32, .ballast = 3 * IDS}},
+                 .features = {{0, EMBANK_POOL_SUM, ABSENT}},
+                 .table_count = 1,
+                 .feature_count = 1};
+    twin_open(&both, device);
+    const system_file tight[] = {{"/proc/self/cgroup", "0::/\n"},
+                                 {"/sys/fs/cgroup/memory.max", "20971520\n"},
+                                 {"/sys/fs/cgroup/memory.stat", "anon 0\n"},
+                                 {0}};
+    apply_rows(&both, 0, 1000, NULL);
+    cr_assert_gt(apply_rows(&both, 1000, 50, NULL).private_bytes, 1500 * ROW_BYTES);
+    cr_assert_lt(apply_rows(&both, 1050, 50, tight).private_bytes, 1150 * ROW_BYTES);
+    check_every_id(&both, device);
+    cr_assert_gt(apply_rows(&both, 1100, 50, NULL).mapped_bytes, 0);
+    cr_assert_eq(apply_rows(&both, 1150, IDS - 1150, NULL).mapped_bytes, 0);
+    check_every_id(&both, device);
+    twin_close(&both);
+}
