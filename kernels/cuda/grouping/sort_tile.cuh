@@ -103,10 +103,11 @@ __device__ __forceinline__ void each_item(Body body) {
         body(i);
 }
 
-/* A barrier for just so many threads. Barrier 0 is the whole block's. */
+/* A barrier for just so many threads. Barrier 0 is the whole block's. The warps may meet at it from different places in
+ * the code, which the more usual bar.sync forbids. */
 __device__ __forceinline__ void meet_at([[maybe_unused]] uint32_t barrier, [[maybe_unused]] uint32_t threads) {
 #ifdef __CUDA_ARCH__
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+    asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 #endif
 }
 
