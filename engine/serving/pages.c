@@ -78,6 +78,24 @@ static embank_status copy_pages(eb_serving_table *table, const page_range *pages
     return EMBANK_OK;
 }
 
+/* Straight from the system, which supplies each page when it is first written. An allocator may clear the whole block
+ * at once, and may keep it when it is freed. */
+static bool map_whole_copy(eb_private_copies *copies, size_t bytes) {
+    void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED)
+        return false;
+    (void)madvise(data, bytes, MADV_HUGEPAGE);
+    copies->whole = data;
+    return true;
+}
+
+void eb_release_whole_copy(eb_serving_table *table) {
+    if (table->copies.whole)
+        (void)munmap(table->copies.whole, (size_t)table->descriptor.row_count * table->descriptor.pitch);
+    table->copies.whole = NULL;
+    table->copies.moved_rows = 0;
+}
+
 /* Moves up to `share` bytes, and returns what is left of that. Without room for the rest of the table it gives up the
  * whole copy, since there may still be room for pages. */
 static size_t move_slice(eb_serving_table *table, size_t *allowance, size_t share) {
@@ -87,13 +105,11 @@ static size_t move_slice(eb_serving_table *table, size_t *allowance, size_t shar
     const size_t slice = share < bytes - moved ? share / pitch * pitch : bytes - moved;
     if (eb_check_room(table->device, EB_HOST_MEMORY, bytes - moved, "a served table") != EMBANK_OK ||
         eb_take_room(table->device, EB_HOST_MEMORY, slice, "a served table", allowance) != EMBANK_OK ||
-        (moved == 0 &&
-         eb_allocate(table->device, EB_HOST_MEMORY, bytes, "a served table", &copies->whole) != EMBANK_OK)) {
-        eb_release(table->device, &copies->whole);
-        copies->moved_rows = 0;
+        (!copies->whole && !map_whole_copy(copies, bytes))) {
+        eb_release_whole_copy(table);
         return 0;
     }
-    memcpy((char *)copies->whole.data + moved, copies->mapped + moved, slice);
+    memcpy(copies->whole + moved, copies->mapped + moved, slice);
     copies->moved_rows += (uint32_t)(slice / pitch);
     return share - slice;
 }
@@ -127,7 +143,7 @@ embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, size_t *a
             EB_TRY(eb_take_room(table->device, EB_HOST_MEMORY, wanted, "the pages that deltas change", allowance));
             return copy_pages(table, &pages, rows, count);
         }
-        table->descriptor.rows = copies->whole.data;
+        table->descriptor.rows = copies->whole;
         EB_TRY(eb_publish_table(table, gate));
     }
     drop_slice(copies, &pages, share);
@@ -142,6 +158,6 @@ void eb_overwrite_rows(const eb_serving_table *table, const char *exported, cons
             __builtin_prefetch((void *)eb_host_row(&table->descriptor, rows[i + ROWS_AHEAD]), 1);
         memcpy((void *)eb_host_row(&table->descriptor, rows[i]), exported + i * pitch, pitch);
         if (rows[i] < doubled_rows)
-            memcpy((char *)table->copies.whole.data + rows[i] * pitch, exported + i * pitch, pitch);
+            memcpy(table->copies.whole + rows[i] * pitch, exported + i * pitch, pitch);
     }
 }

@@ -19,4 +19,7 @@ embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, size_t *a
 /* The rows must have been made writable, and the gate must be closed. */
 void eb_overwrite_rows(const eb_serving_table *table, const char *exported, const uint32_t *rows, uint32_t count);
 
+/* No lookup may be reading it. */
+void eb_release_whole_copy(eb_serving_table *table);
+
 #endif

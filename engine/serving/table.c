@@ -1,6 +1,7 @@
 #include "engine/serving/table.h"
 
 #include "engine/serving/ids.h"
+#include "engine/serving/pages.h"
 #include "engine/tables/settings.h"
 
 #include <embank/keys.h>
@@ -65,7 +66,7 @@ embank_status eb_serving_table_open(eb_serving_table *table, const eb_exported_t
 
 void eb_serving_table_close(eb_serving_table *table) {
     eb_release(table->device, &table->storage);
-    eb_release(table->device, &table->copies.whole);
+    eb_release_whole_copy(table);
     free(table->copies.is_copied);
     eb_release(table->device, &table->buckets);
     free(table->numbers.free);

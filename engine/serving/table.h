@@ -19,7 +19,7 @@ typedef struct eb_private_copies {
     const char *mapped;
     bool *is_copied;      /* for each mapped page, once one has been copied */
     size_t page_bytes;    /* of the pages that are copies */
-    eb_block whole;       /* takes the mapping's place once it has every row */
+    char *whole;          /* takes the mapping's place once it has every row */
     uint32_t moved_rows;  /* how many rows it has, from the first on */
     size_t dropped_pages; /* how many of the mapping's pages have been given back since then */
 } eb_private_copies;

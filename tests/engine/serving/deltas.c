@@ -3,6 +3,7 @@
 #include "tests/support/scratch.h"
 
 #include <glob.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -174,16 +175,38 @@ CPU_TEST(serving, a_large_delta_moves_a_table_at_once) {
     twin_close(&both);
 }
 
-/* The process's private, writable address space, which RLIMIT_DATA limits. */
-static rlim_t data_bytes(void) {
-    char line[256];
-    rlim_t kibibytes = 0;
-    FILE *file = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, file))
-        if (strncmp(line, "VmData:", 7) == 0)
-            kibibytes = strtoul(line + 7, NULL, 10);
-    cr_assert(fclose(file) == 0 && kibibytes > 0);
-    return kibibytes << 10;
+/* An allocator must clear a block that it hands out again, and that takes all of the block's memory at once. */
+CPU_TEST(serving, the_first_slice_takes_only_its_own_memory_in_a_process_that_has_freed_a_large_block) {
+    enum { MEBIBYTE = 1 << 20, IDS = 800, ROWS = 6144, ROW_BYTES = 4096, BEFORE_THE_MOVE = 750 };
+    twin both = two_tables(IDS);
+    both.tables[0] = (twin_table){IDS, ROW_BYTES / 4, EMBANK_EXPORT_F32, .ballast = ROWS - IDS};
+    twin_open(&both, device);
+    for (int64_t number = 0; number < BEFORE_THE_MOVE; number++)
+        twin_set(&both, 0, number, 1);
+    ASSERT_OK(embank_serving_apply(both.bank, twin_export(&both, "delta", true)));
+    for (int64_t number = BEFORE_THE_MOVE; number < IDS; number++)
+        twin_set(&both, 0, number, 1);
+    const char *delta = twin_export(&both, "delta", true);
+
+    /* The C library comes to these settings by itself in a process that frees large blocks. */
+    (void)mallopt(M_MMAP_THRESHOLD, 32 * MEBIBYTE);
+    (void)mallopt(M_TRIM_THRESHOLD, 64 * MEBIBYTE);
+    (void)malloc_trim(0);
+    void *volatile block = malloc(30 * MEBIBYTE);
+    free(block);
+
+    const int64_t counted = table_info(&both, 0).private_bytes, resident = process_bytes("RssAnon");
+    ASSERT_OK(embank_serving_apply(both.bank, delta));
+    const int64_t growth = table_info(&both, 0).private_bytes - counted;
+    cr_assert_gt(growth, 2 * MEBIBYTE);
+    cr_assert_lt(process_bytes("RssAnon") - resident, growth + 6 * MEBIBYTE);
+    check_every_id(&both, device);
+
+    const int64_t reserved = process_bytes("VmData");
+    ASSERT_OK(embank_serving_close(both.bank));
+    both.bank = NULL;
+    cr_assert_geq(reserved - process_bytes("VmData"), 2 * ROWS * ROW_BYTES - MEBIBYTE); /* the mapping and the copy */
+    twin_close(&both);
 }
 
 CPU_TEST(serving, a_delta_is_refused_if_the_system_grants_no_private_pages) {
@@ -194,7 +217,8 @@ CPU_TEST(serving, a_delta_is_refused_if_the_system_grants_no_private_pages) {
     const char *delta = twin_export(&both, "delta", true);
     struct rlimit usual;
     cr_assert(getrlimit(RLIMIT_DATA, &usual) == 0);
-    cr_assert(setrlimit(RLIMIT_DATA, &(struct rlimit){data_bytes() + (16 << 20), usual.rlim_max}) == 0);
+    cr_assert(setrlimit(RLIMIT_DATA, &(struct rlimit){(rlim_t)process_bytes("VmData") + (16 << 20), usual.rlim_max}) ==
+              0);
     embank_status status = embank_serving_apply(both.bank, delta);
     cr_assert(setrlimit(RLIMIT_DATA, &usual) == 0);
     ASSERT_FAILS(status, EMBANK_OUT_OF_MEMORY, "cannot copy the pages");

@@ -138,3 +138,14 @@ void twin_close(twin *both) {
     for (int t = 0; t < both->table_count; t++)
         free(both->tables[t].versions);
 }
+
+int64_t process_bytes(const char *name) {
+    char line[256];
+    int64_t kibibytes = 0;
+    FILE *file = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, file))
+        if (strncmp(line, name, strlen(name)) == 0)
+            kibibytes = strtol(line + strlen(name) + 1, NULL, 10);
+    cr_assert(fclose(file) == 0 && kibibytes > 0);
+    return kibibytes << 10;
+}

@@ -53,4 +53,7 @@ void twin_set(twin *both, int table, int64_t number, int version);
 const char *twin_export(const twin *both, const char *name, bool changes);
 embank_serving_bank *open_bank(const char *folder, embank_device device);
 
+/* A figure from /proc/self/status, such as "RssAnon". */
+int64_t process_bytes(const char *name);
+
 #endif
