@@ -114,6 +114,16 @@ static size_t move_slice(eb_serving_table *table, size_t *allowance, size_t shar
     return share - slice;
 }
 
+/* The delta needs its pages, and can do without the slices that have moved. */
+static embank_status take_room_for_pages(eb_serving_table *table, size_t *allowance, size_t bytes) {
+    const char *what = "the pages that deltas change";
+    const embank_status status = eb_take_room(table->device, EB_HOST_MEMORY, bytes, what, allowance);
+    if (status == EMBANK_OK || !table->copies.whole)
+        return status;
+    eb_release_whole_copy(table);
+    return eb_take_room(table->device, EB_HOST_MEMORY, bytes, what, allowance);
+}
+
 /* Gives back up to `share` bytes of the mapping. The first and the last page stay, because they may hold other tables'
  * changed rows. */
 static void drop_slice(eb_private_copies *copies, const page_range *pages, size_t share) {
@@ -140,7 +150,7 @@ embank_status eb_make_writable(eb_serving_table *table, eb_gate *gate, size_t *a
         if (copies->page_bytes + wanted >= (size_t)row_count * pitch / MOVING_RATIO)
             share = move_slice(table, allowance, share);
         if (copies->moved_rows < row_count) {
-            EB_TRY(eb_take_room(table->device, EB_HOST_MEMORY, wanted, "the pages that deltas change", allowance));
+            EB_TRY(take_room_for_pages(table, allowance, wanted));
             return copy_pages(table, &pages, rows, count);
         }
         table->descriptor.rows = copies->whole;

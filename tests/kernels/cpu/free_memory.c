@@ -12,9 +12,17 @@ typedef struct system_file {
 
 static const system_file *shown; /* ends with an empty entry */
 
+/* A memory.stat that counts what the process has taken since it held `resident_at_start`. */
+static char live_stat[32];
+static int64_t resident_at_start;
+
 __attribute__((visibility("default"))) FILE *fopen(const char *path, const char *mode) {
     if (!shown || !strstr(path, "cgroup"))
         return ((FILE * (*)(const char *, const char *)) dlsym(RTLD_NEXT, "fopen"))(path, mode);
+    if (resident_at_start > 0) {
+        const int64_t taken = process_bytes("RssAnon") - resident_at_start;
+        (void)snprintf(live_stat, sizeof live_stat, "anon %ld\n", taken > 0 ? taken : 0);
+    }
     for (const system_file *file = shown; file->path; file++)
         if (strcmp(file->path, path) == 0)
             return fmemopen((void *)file->text, strlen(file->text), "r");
@@ -141,6 +149,32 @@ CPU_TEST(free_memory, a_served_table_gives_up_its_move_when_the_room_goes_and_st
     check_every_id(&both, device);
     cr_assert_gt(apply_rows(&both, 1100, 50, NULL).mapped_bytes, 0);
     cr_assert_eq(apply_rows(&both, 1150, IDS - 1150, NULL).mapped_bytes, 0);
+    check_every_id(&both, device);
+    twin_close(&both);
+}
+
+/* The container has room for the table's 64 MiB. The second delta moves 56 MiB, which leaves too little for pages. */
+CPU_TEST(free_memory, a_served_table_gives_up_its_move_rather_than_refuse_a_delta) {
+    enum { IDS = 2900, ROWS = 16384, ROW_BYTES = 4096, BEFORE_THE_MOVE = 2000 };
+    twin both = {.tables = {{IDS, ROW_BYTES / 4, EMBANK_EXPORT_F32, .ballast = ROWS - IDS}},
+                 .features = {{0, EMBANK_POOL_SUM, ABSENT}},
+                 .table_count = 1,
+                 .feature_count = 1};
+    twin_open(&both, device);
+    const system_file container[] = {{"/proc/self/cgroup", "0::/\n"},
+                                     {"/sys/fs/cgroup/memory.max", "71303168\n"},
+                                     {"/sys/fs/cgroup/memory.stat", live_stat},
+                                     {0}};
+    apply_rows(&both, 0, BEFORE_THE_MOVE, NULL);
+    for (int row = BEFORE_THE_MOVE; row < IDS; row++)
+        twin_set(&both, 0, row, 1);
+    const char *delta = twin_export(&both, "delta", true);
+    resident_at_start = process_bytes("RssAnon");
+    shown = container;
+    embank_status status = embank_serving_apply(both.bank, delta);
+    shown = NULL;
+    resident_at_start = 0;
+    ASSERT_OK(status);
     check_every_id(&both, device);
     twin_close(&both);
 }
