@@ -30,6 +30,49 @@ void eb_want_trainable(const eb_workspace *work) {
         work->spans[segment].wanted = !eb_segment_table(work, segment)->frozen;
 }
 
+/* The usual case of list_any, in a loop so short that the reads of many entries overlap. */
+static void list_weighted(const eb_workspace *work, uint32_t first_bag, const uint64_t *entries, uint32_t count,
+                          source_lists *lists) {
+    const uint32_t *bags = work->bags;
+    const float *weights = work->batch->weights;
+    for (uint32_t i = 0; i < count; i++) {
+        lists->rows[i] = bags[(uint32_t)entries[i]] - first_bag;
+        lists->scales.f32[i] = weights[(uint32_t)entries[i]];
+    }
+}
+
+/* For a pooled lookup. Returns whether any of the entries is of a max feature. */
+static bool list_any(const eb_workspace *work, uint32_t index, const uint64_t *entries, uint32_t count,
+                     source_lists *lists) {
+    const eb_lookup *lookup = work->lookup;
+    const eb_batch *batch = work->batch;
+    const uint32_t first_member = lookup->members[lookup->segments[index].first_member];
+    const bool alone = lookup->segments[index].member_count == 1, by_position = work->spans[index].by_position;
+    const bool is_f64 = eb_sum_dtype(eb_segment_table(work, index)) == EB_F64;
+    bool any_max = false;
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t position = (uint32_t)entries[i], bag = by_position ? work->bags[position] : position;
+        uint32_t member = alone ? first_member : bag / batch->size, sample = bag - member * batch->size;
+        const eb_feature *feature = &lookup->features[member];
+        lists->rows[i] = sample;
+        lists->columns[i] = feature->column;
+        lists->positions[i] = position;
+        double scale = batch->weights ? eb_load_f64(batch->weights, batch->weight_dtype, position) : 1;
+        lists->winners[i] = NULL;
+        if (feature->pooling == EB_MEAN) {
+            scale /= work->counts[bag];
+        } else if (feature->pooling == EB_MAX) {
+            lists->winners[i] = eb_winners_of(work, member, sample);
+            any_max = true;
+        }
+        if (is_f64)
+            lists->scales.f64[i] = scale;
+        else
+            lists->scales.f32[i] = (float)scale;
+    }
+    return any_max;
+}
+
 static eb_sources find_sources(const eb_backward *backward, uint32_t index, const uint64_t *entries, uint32_t count,
                                source_lists *lists) {
     const eb_workspace *work = &backward->work;
@@ -37,7 +80,7 @@ static eb_sources find_sources(const eb_backward *backward, uint32_t index, cons
     const eb_batch *batch = work->batch;
     const eb_segment *segment = &lookup->segments[index];
     const uint32_t first_member = lookup->members[segment->first_member];
-    const bool alone = segment->member_count == 1, by_position = work->spans[index].by_position;
+    const bool alone = segment->member_count == 1;
     eb_sources sources = {.matrix = *backward->gradient,
                           .dim = eb_segment_table(work, index)->dim,
                           .rows = lists->rows,
@@ -52,33 +95,18 @@ static eb_sources find_sources(const eb_backward *backward, uint32_t index, cons
     } else if (lookup->pooled) {
         sources.columns = lists->columns;
     }
-    if (!lookup->pooled || (alone && !by_position && lookup->features[first_member].pooling == EB_SUM)) {
-        const uint32_t first_bag = lookup->pooled ? first_member * batch->size : 0;
+    const uint32_t first_bag = lookup->pooled ? first_member * batch->size : 0;
+    const bool sums_alone = alone && lookup->features[first_member].pooling == EB_SUM;
+    if (!lookup->pooled || (sums_alone && !batch->weights)) {
         for (uint32_t i = 0; i < count; i++)
             lists->rows[i] = (uint32_t)entries[i] - first_bag;
         return sources;
     }
-    for (uint32_t i = 0; i < count; i++) {
-        uint32_t position = (uint32_t)entries[i], bag = by_position ? work->bags[position] : position;
-        uint32_t member = alone ? first_member : bag / batch->size, sample = bag - member * batch->size;
-        const eb_feature *feature = &lookup->features[member];
-        lists->rows[i] = sample;
-        lists->columns[i] = feature->column;
-        lists->positions[i] = position;
-        double scale = batch->weights ? eb_load_f64(batch->weights, batch->weight_dtype, position) : 1;
-        lists->winners[i] = NULL;
-        if (feature->pooling == EB_MEAN) {
-            scale /= work->counts[bag];
-        } else if (feature->pooling == EB_MAX) {
-            lists->winners[i] = eb_winners_of(work, member, sample);
-            sources.winners = lists->winners;
-        }
-        if (sources.scale_dtype == EB_F64)
-            lists->scales.f64[i] = scale;
-        else
-            lists->scales.f32[i] = (float)scale;
-    }
     sources.scales = &lists->scales;
+    if (sums_alone && batch->weight_dtype == EB_F32 && sources.scale_dtype == EB_F32)
+        list_weighted(work, first_bag, entries, count, lists);
+    else if (list_any(work, index, entries, count, lists))
+        sources.winners = lists->winners;
     return sources;
 }
 
@@ -101,9 +129,16 @@ static void end_runs(const eb_backward *backward, uint32_t segment, const uint64
                      bool grouped, uint32_t rank) {
     const eb_table *table = eb_segment_table(&backward->work, segment);
     uint32_t rows[EB_CHUNK + 1], starts[EB_CHUNK + 1], lengths[EB_CHUNK], run_count = 0;
+    const uint32_t *bags = backward->work.bags;
+    const char *weights = backward->work.batch->weights;
+    const size_t weight_bytes = eb_dtype_size(backward->work.batch->weight_dtype);
     for (uint32_t i = 0, previous = EB_NO_ROW; i < count; i++) {
         uint32_t row = eb_row_of(entries[i]);
         prefetch_next_window(entries + i);
+        if (weights) { /* find_sources is about to read these, at scattered places */
+            __builtin_prefetch(bags + (uint32_t)entries[i], 0, 2);
+            __builtin_prefetch(weights + (uint32_t)entries[i] * weight_bytes, 0, 2);
+        }
         rows[run_count] = row;
         starts[run_count] = i;
         run_count += row != previous || !grouped;
