@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SAMPLES = 96, IDS = 40000, MOST_DIM = 128, KEPT_ROWS = 300 };
+enum { SAMPLES = 96, IDS = 40000, MOST_DIM = 256, KEPT_ROWS = 300 };
 
 typedef struct trial {
     int64_t ids[IDS], offsets[SAMPLES + 1];
@@ -84,7 +84,7 @@ static void run(trial *t, const char *instruction_set, int threads) {
 
 /* A deferred step in plain C takes only the general loops, and the rows in order, so it is the standard. */
 CPU_TEST(loops, every_width_gives_the_bits_of_plain_c) {
-    static const int64_t dims[] = {1, 8, 15, 16, 17, 32, 48, 60, 64, 113, 128};
+    static const int64_t dims[] = {1, 8, 15, 16, 17, 32, 48, 60, 64, 113, 128, 241, 256};
     static const int64_t rows[] = {KEPT_ROWS, 16383, 16384}; /* the last is the first to be sorted in two passes */
     for (int number = 0; number < 4 * (int)(sizeof dims / sizeof *dims); number++) {
         trial *t = make_trial(rows[number % 3], dims[number / 4]), *plain = malloc(sizeof *t);
