@@ -61,9 +61,9 @@ EB_INLINE column_block block_at(const eb_sources *sources, uint32_t column, eb_d
                           .scales = sources->scales,
                           .base = eb_element(&sources->matrix, 0, column),
                           .pitch = sources->matrix.stride * size};
-    if (options == CACHED)
+    if (options == CACHED) /* whose loop is better off without a test for last_byte */
         block.next = *sources->next_ids;
-    if (((uintptr_t)block.base | block.pitch) % EB_CACHE_LINE != 0)
+    else if (((uintptr_t)block.base | block.pitch) % EB_CACHE_LINE != 0)
         block.last_byte = ((vectors - 1) * LANES + block.last_lanes) * size - 1;
     return block;
 }
@@ -117,16 +117,23 @@ EB_INLINE void add_source(const column_block *block, size_t i, vector *sums) {
     }
 }
 
-/* Sums the sources from `begin` to `end`, and prefetches those `ahead` of each. */
+/* Sums the sources from `begin` to `end`, and prefetches those `ahead` of each. Rows from a cache come so quickly that
+ * the loop's own tests show in the time, so it makes those once for a line of ids. Unrolling that loop is slower. */
 EB_INLINE void sum_run(const column_block *block, size_t begin, size_t end, size_t ahead, vector *sums) {
     UNROLLED for (int v = 0; v < block->vectors; v++) sums[v] = (vector){0};
-    for (size_t i = begin; i < end; i++) {
+    size_t i = begin;
+    for (; block->options == CACHED && i + IDS_PER_LINE <= end && i + IDS_PER_LINE + ahead <= block->listed;
+         i += IDS_PER_LINE) {
+        __builtin_prefetch((const void *)(block->next.ids + i * block->next.id_bytes), 0, 2);
+        __builtin_prefetch((const void *)(block->next.checked + i * sizeof(uint32_t)), 0, 2);
+        _Pragma("GCC unroll 1") for (size_t k = i; k < i + IDS_PER_LINE; k++) {
+            prefetch_columns(block, k + ahead);
+            add_source(block, k, sums);
+        }
+    }
+    for (; i < end; i++) {
         if (__builtin_expect(i + ahead < block->listed, 1))
             prefetch_columns(block, i + ahead);
-        if (block->options == CACHED && i % IDS_PER_LINE == 0) {
-            __builtin_prefetch((const void *)(block->next.ids + i * block->next.id_bytes), 0, 2);
-            __builtin_prefetch((const void *)(block->next.checked + i * sizeof(uint32_t)), 0, 2);
-        }
         add_source(block, i, sums);
     }
 }
