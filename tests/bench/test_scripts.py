@@ -154,12 +154,12 @@ def test_two_ranks_are_timed_with_and_without_a_pipeline(script, tmp_path):
         assert min(report["workloads"][0][engine][mode] for mode in ("plain_us", "pipelined_us")) > 0
 
 
-def test_lookups_are_timed_after_each_tenfold_of_deltas(script, monkeypatch, capsys):
+def test_lookups_are_timed_each_time_the_deltas_double(script, monkeypatch, capsys):
     monkeypatch.setattr(script("stopwatch"), "CPU_SECONDS", 0)
     monkeypatch.setattr(sys, "argv", ["serving_deltas", "--device=cpu", "--rows=500", "--dim=8", "--deltas=12"])
     script("serving_deltas").main()
     rows = [[float(cell) for cell in line.split()] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert [row[0] for row in rows] == [1, 10, 12]
+    assert [row[0] for row in rows] == [1, 2, 4, 8, 12]
     assert all(min(row[1:4]) > 0 for row in rows)
 
 
