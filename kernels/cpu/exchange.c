@@ -21,16 +21,44 @@ EB_ACTION void eb_prefetch_line(const void *address) {
 
 #include "kernels/exchange/actions.h"
 
-static void take_range(const eb_exchange_task *shared, uint64_t begin, uint64_t end) {
+/* The compiler takes several times as long over one function with every action in it as over several small ones. */
+#define APART static __attribute__((noinline))
+
+APART void take_range(const eb_exchange_task *shared, uint64_t begin, uint64_t end) {
     const eb_exchange_task task = *shared; /* which the compiler can see that no store changes */
     eb_cursor cursor = {0};
     for (uint64_t item = begin; item < end; item++)
-        eb_take_action(task.action, task.theirs.dtype == EB_F64, &task, item, &cursor);
+        eb_take_action(task.action, &task, item, &cursor);
+}
+
+EB_INLINE void move_rows(eb_exchange_action action, const eb_exchange_task *shared, uint64_t begin, uint64_t end) {
+    const eb_exchange_task task = *shared;
+    for (uint64_t item = begin; item < end; item++) {
+        if (task.theirs.dtype == EB_F64)
+            eb_move_rows_f64(action, &task, item);
+        else
+            eb_move_rows_f32(action, &task, item);
+    }
+}
+
+APART void join_rows(const eb_exchange_task *task, uint64_t begin, uint64_t end) {
+    move_rows(EB_JOIN_ROWS, task, begin, end);
+}
+
+APART void split_gradients(const eb_exchange_task *task, uint64_t begin, uint64_t end) {
+    move_rows(EB_SPLIT_GRADIENTS, task, begin, end);
 }
 
 static void take_part(const eb_model *model, const eb_exchange_task *task, uint64_t part, uint64_t parts) {
     const eb_row_kernels *kernels = task->theirs.dtype == EB_F64 ? eb_f64_kernels() : eb_device_kernels(model);
-    if (task->action == EB_GATHER_ROWS) {
+    const uint64_t begin = task->items * part / parts, end = task->items * (part + 1) / parts;
+    if (task->action == EB_JOIN_ROWS) {
+        join_rows(task, begin, end);
+    } else if (task->action == EB_SPLIT_GRADIENTS) {
+        split_gradients(task, begin, end);
+    } else if (task->action == EB_WEIGH_GRADIENTS) {
+        move_rows(EB_WEIGH_GRADIENTS, task, begin, end);
+    } else if (task->action == EB_GATHER_ROWS) {
         const uint64_t ids = task->routing.batch.index_count;
         eb_cpu_gather_rows(kernels, task, (uint32_t)(ids * part / parts), (uint32_t)(ids * (part + 1) / parts));
     } else if (task->action == EB_SUM_GRADIENTS) {
@@ -38,7 +66,7 @@ static void take_part(const eb_model *model, const eb_exchange_task *task, uint6
         for (uint64_t stretch = stretches * part / parts; stretch < stretches * (part + 1) / parts; stretch++)
             eb_cpu_sum_stretch(kernels, task, (uint32_t)stretch);
     } else {
-        take_range(task, task->items * part / parts, task->items * (part + 1) / parts);
+        take_range(task, begin, end);
     }
 }
 

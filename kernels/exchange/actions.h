@@ -177,11 +177,11 @@ EB_ACTION void eb_settle_veto(const eb_exchange_task *task) {
     *word = record.word;
 }
 
-/* Whether the action has two forms: one that computes in f32, and one for rows that travel as f64. */
+/* Whether the action is for eb_move_rows_f32 or, where rows travel as f64, for eb_move_rows_f64. */
 #define EB_MOVES_ROWS(action) ((action) >= EB_JOIN_ROWS && (action) <= EB_WEIGH_GRADIENTS)
 
-/* A thread keeps one cursor, zeroed at first, for all the items that it takes. */
-EB_ACTION void eb_take_action(eb_exchange_action action, bool in_f64, const eb_exchange_task *task, uint64_t item,
+/* Takes any other action. A thread keeps one cursor, zeroed at first, for all the items that it takes. */
+EB_ACTION void eb_take_action(eb_exchange_action action, const eb_exchange_task *task, uint64_t item,
                               eb_cursor *cursor) {
     const eb_routing *routing = &task->routing;
     const uint32_t index = (uint32_t)item, ids = routing->batch.index_count;
@@ -256,10 +256,7 @@ EB_ACTION void eb_take_action(eb_exchange_action action, bool in_f64, const eb_e
         eb_settle_veto(task);
         break;
     default:
-        if (in_f64)
-            eb_move_rows_f64(action, task, item);
-        else
-            eb_move_rows_f32(action, task, item);
+        break;
     }
 }
 

@@ -45,8 +45,14 @@ __global__ void __launch_bounds__(BLOCK)
     const uint64_t warp = uint64_t{blockIdx.x} * (BLOCK / WARP) + threadIdx.x / WARP;
     uint64_t item = warp * WARP * turns + threadIdx.x % WARP;
     eb_cursor cursor = {};
-    for (uint32_t turn = 0; turn < turns && item < static_cast<uint64_t>(task.items); turn++, item += WARP)
-        eb_take_action(ACTION, IN_F64, &task, item, &cursor);
+    for (uint32_t turn = 0; turn < turns && item < static_cast<uint64_t>(task.items); turn++, item += WARP) {
+        if (!EB_MOVES_ROWS(ACTION))
+            eb_take_action(ACTION, &task, item, &cursor);
+        else if (IN_F64)
+            eb_move_rows_f64(ACTION, &task, item);
+        else
+            eb_move_rows_f32(ACTION, &task, item);
+    }
 }
 
 template <int... ACTIONS>
