@@ -81,7 +81,8 @@ uint32_t eb_bag_at(const eb_workspace *work, uint32_t position) {
     return low;
 }
 
-/* The answer is usually near `begin`, and far entries are not in a cache. So the search first takes growing steps. */
+/* Every window looks for the end of its last run. That is usually near `begin`, and far entries are not in a cache, so
+ * the search first takes growing steps. They double the reads of a search whose answer is near `end`. */
 uint32_t eb_first_entry(const uint64_t *entries, uint32_t begin, uint32_t end, uint32_t row) {
     size_t step = 1;
     for (; step < end - begin && eb_row_of(entries[begin + step - 1]) < row; step *= 2)
