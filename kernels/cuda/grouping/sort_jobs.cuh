@@ -16,6 +16,7 @@ struct SortJob {
     uint32_t stage, chunk;   // 0 for a lone segment
     uint32_t skipped, count; // the segment's items before the job's own, and its own
     BagLength bags;
+    uint32_t finished_warps;
 
     __device__ Digit digit(uint32_t pass) const {
         return {pass * segment.digit_bits, segment.digit_bits};
@@ -120,10 +121,12 @@ __device__ __forceinline__ void await_stages(const GroupSpace &space, const Sort
 /* The warps after the first hand a job's result on, while that one draws the next job. */
 constexpr uint32_t WRITERS = SORT_THREADS - WARP;
 
-/* The writers, once they have written. The segment's last job takes the count back to zero. */
-__device__ __forceinline__ void announce_finished(const GroupSpace &space, const SortJob &job) {
-    meet_at(1, WRITERS);
-    if (threadIdx.x != SORT_THREADS - 1)
+/* The writers, once they have written: the last of their warps speaks for all. The segment's last job takes the count
+ * back to zero. */
+__device__ __forceinline__ void announce_finished(const GroupSpace &space, SortJob &job) {
+    __syncwarp();
+    cuda::atomic_ref<uint32_t, cuda::thread_scope_block> finished_warps(job.finished_warps);
+    if (lane_id() != 0 || finished_warps.fetch_add(1, cuda::memory_order_acq_rel) + 1 < WRITERS / WARP)
         return;
     if (job.stage + 1 < 2 * job.segment.passes)
         cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_device);

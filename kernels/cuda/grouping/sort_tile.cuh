@@ -103,35 +103,30 @@ __device__ __forceinline__ void each_item(Body body) {
         body(i);
 }
 
-/* A barrier for just so many threads. Barrier 0 is the whole block's. The warps may meet at it from different places in
- * the code, which the more usual bar.sync forbids. */
-__device__ __forceinline__ void meet_at([[maybe_unused]] uint32_t barrier, [[maybe_unused]] uint32_t threads) {
-#ifdef __CUDA_ARCH__
-    asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-#endif
-}
-
-/* Runs `body` in each warp that has items, one warp of a party after another. */
+/* The whole block: runs `body` in each warp that has items, one warp of a party after another. Barriers for just two
+ * warps are no quicker, and compute-sanitizer then reports races across the block's own barriers. */
 template <class Body>
-__device__ __forceinline__ void in_turn(uint32_t count, Body body) {
-    uint32_t warp = SortTile::warp_start() / SORT_WARP_ITEMS;
-    if (warp % PARTY_WARPS > 0)
-        meet_at(warp, 2 * WARP);
-    body();
-    if ((warp + 1) % PARTY_WARPS > 0 && (warp + 1) * SORT_WARP_ITEMS < count)
-        meet_at(warp + 1, 2 * WARP);
+__device__ __forceinline__ void in_turn(const SortTile &tile, Body body) {
+    uint32_t own = tile.has_warp() ? tile.warp_start() / SORT_WARP_ITEMS % PARTY_WARPS : PARTY_WARPS;
+#pragma unroll 1
+    for (uint32_t turn = 0; turn < PARTY_WARPS && turn * SORT_WARP_ITEMS < tile.count; turn++) {
+        if (turn == own)
+            body();
+        __syncthreads();
+    }
 }
 
-/* Both forms of rank_items leave each rank in the party's half of its word. */
+/* Both forms of rank_items are for the whole block. They leave each rank in the party's half of its word. */
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
 /* These cards serve the lanes that add to one word of shared memory in the order of the lanes. That makes ranking
  * several times cheaper than the votes below. CUDA does not promise that order, so the sums check the sort's result. */
 __device__ __forceinline__ void rank_items(PartyCounts counts, const SortTile &tile, Digit digit, Items &ranks) {
-    each_item([&](uint32_t i) {
-        ranks[i] = (uint32_t)__cvta_generic_to_shared(&counts.words[digit.of(tile.rows[i])]);
-        asm volatile("" : "+r"(ranks[i])); // worked out before the turn, which the other warps wait for
-    });
-    in_turn(tile.count, [&] {
+    if (tile.has_warp())
+        each_item([&](uint32_t i) {
+            ranks[i] = (uint32_t)__cvta_generic_to_shared(&counts.words[digit.of(tile.rows[i])]);
+            asm volatile("" : "+r"(ranks[i])); // worked out before the turn, which the other warps wait for
+        });
+    in_turn(tile, [&] {
         each_item([&](uint32_t i) {
             asm volatile("atom.shared.add.u32 %0, [%0], %1;" : "+r"(ranks[i]) : "r"(1U << counts.shift) : "memory");
         });
@@ -153,11 +148,12 @@ __device__ __forceinline__ uint32_t lanes_with_same(uint32_t digit) {
 /* The lowest of the lanes that share a digit adds for them all. Until then a rank's word holds, from its lowest byte
  * up, how many they are, the lowest one's lane, and how many come before this lane. */
 __device__ __forceinline__ void rank_items(PartyCounts counts, const SortTile &tile, Digit digit, Items &ranks) {
-    each_item([&](uint32_t i) {
-        uint32_t same = lanes_with_same(digit.of(tile.rows[i]));
-        ranks[i] = __popc(same) | (__ffs(same) - 1) << 8 | __popc(same & lanes_below()) << 16;
-    });
-    in_turn(tile.count, [&] {
+    if (tile.has_warp())
+        each_item([&](uint32_t i) {
+            uint32_t same = lanes_with_same(digit.of(tile.rows[i]));
+            ranks[i] = __popc(same) | (__ffs(same) - 1) << 8 | __popc(same & lanes_below()) << 16;
+        });
+    in_turn(tile, [&] {
         each_item([&](uint32_t i) {
             if (ranks[i] >> 16 == 0)
                 ranks[i] |= counts.own_half(
@@ -166,10 +162,11 @@ __device__ __forceinline__ void rank_items(PartyCounts counts, const SortTile &t
             __syncwarp();
         });
     });
-    each_item([&](uint32_t i) {
-        uint32_t lowest = ranks[i] >> 8 & 0xffU, before = __shfl_sync(ALL_LANES, ranks[i] >> 16, lowest);
-        ranks[i] = (before + (lowest == lane_id() ? 0 : ranks[i] >> 16)) << counts.shift;
-    });
+    if (tile.has_warp())
+        each_item([&](uint32_t i) {
+            uint32_t lowest = ranks[i] >> 8 & 0xffU, before = __shfl_sync(ALL_LANES, ranks[i] >> 16, lowest);
+            ranks[i] = (before + (lowest == lane_id() ? 0 : ranks[i] >> 16)) << counts.shift;
+        });
 }
 #endif
 
@@ -212,15 +209,19 @@ __device__ __forceinline__ void order_tile(SortMemory &memory, const SortTile &t
     memory.tables[0].own() = memory.tables[1].own() = {};
     __syncthreads();
     Items ranks = {};
-    bool has_items = tile.has_warp();
-    if (has_items)
-        rank_items(PartyCounts(memory), tile, digit, ranks);
-    __syncthreads();
+    PartyCounts counts(memory);
+    rank_items(counts, tile, digit, ranks);
+    uint32_t pairs[SORT_ITEMS / 2]; // of ranks, to leave registers for placing the parties
+#pragma unroll
+    for (uint32_t i = 0; i < SORT_ITEMS; i += 2)
+        pairs[i / 2] = __byte_perm(ranks[i], ranks[i + 1], counts.shift ? 0x7632 : 0x5410);
     place_parties(memory);
     __syncthreads();
-    if (has_items) {
+    if (tile.has_warp()) {
         PartyCounts starts(memory);
-        each_item([&](uint32_t i) { ranks[i] = starts.own_half(ranks[i] + starts.words[digit.of(tile.rows[i])]); });
+        each_item([&](uint32_t i) {
+            ranks[i] = starts.own_half(starts.words[digit.of(tile.rows[i])]) + (pairs[i / 2] >> i % 2 * 16 & 0xffffU);
+        });
         each_item([&](uint32_t i) { memory.items[ranks[i]] = {tile.rows[i], tile.sources[i]}; });
     }
     __syncthreads();
