@@ -107,7 +107,7 @@ typedef struct eb_device {
     bool absent;                      /* after a failed open: the machine has no device of this kind at all */
     int index;
     int threads; /* CPU */
-    int processors, shared_bytes, capability;
+    int processors, shared_bytes, l2_bytes, capability;
     int pool_blocks, sum_blocks; /* GPU: how many blocks of each kernel a multiprocessor holds */
     bool groups_in_forward;      /* the back end's `group_and_forward` runs the two side by side */
     bool shares_host_memory;     /* a GPU with no memory of its own */

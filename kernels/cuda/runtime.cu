@@ -53,6 +53,7 @@ eb_error describe(eb_device *device) {
     device->processors = properties.multiProcessorCount;
     device->shares_host_memory = properties.integrated;
     device->shared_bytes = (int)properties.sharedMemPerBlockOptin;
+    device->l2_bytes = properties.l2CacheSize;
     device->capability = probe.ptxVersion; // of the code that will run, which may be older than the card
     device->groups_in_forward = device->capability >= 90;
     snprintf(device->name, sizeof device->name, "%s", properties.name);

@@ -174,6 +174,29 @@ BACKEND_TEST(forward, a_large_batch_without_its_last_offset) {
     free(ids);
 }
 
+/* A GPU writes such an output with other instructions, so that it does not fill the L2 cache. */
+CUDA_TEST(forward, an_unpooled_output_larger_than_any_cache) {
+    enum { BYTES = 160 << 20, DIM = 256, ROWS = 8 };
+    for (embank_dtype dtype = EMBANK_F32; dtype <= EMBANK_BF16; dtype++) {
+        const int64_t ids = BYTES / DIM / (dtype == EMBANK_F32 ? 4 : 2);
+        double *wanted = host_array(ids, sizeof *wanted);
+        for (int64_t i = 0; i < ids; i++)
+            wanted[i] = (double)(i % ROWS + 1);
+        rig r;
+        rig_init(&r, device, 1);
+        r.tables[0].dim = DIM;
+        r.features[0].pooling = EMBANK_POOL_NONE;
+        r.value_dtype = dtype;
+        r.limits.max_batch_size = r.limits.max_indices = ids;
+        rig_start(&r);
+        rig_load_singles(&r, ids, ROWS);
+        ASSERT_OK(rig_forward(&r));
+        assert_matrix(&r.output, (numbers){ids, wanted});
+        rig_stop(&r);
+        free(wanted);
+    }
+}
+
 /* A GPU joins such a bag's pieces in three levels, with counters that bad offsets can leave half way. */
 BACKEND_TEST(forward, a_giant_bag_after_a_bad_batch) {
     enum { IDS = 280000, BAD_END = 93333 };

@@ -11,8 +11,8 @@
 
 #include "kernels/cuda/backward/bad_rows.cuh"
 #include "kernels/cuda/backward/rules.cuh"
-#include "kernels/cuda/backward/single_use.cuh"
 #include "kernels/cuda/backward/team.cuh"
+#include "kernels/cuda/single_use.cuh"
 #include "kernels/cuda/table.cuh"
 
 #include <cfloat>

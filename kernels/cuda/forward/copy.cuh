@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/forward/stage.cuh"
+#include "kernels/cuda/single_use.cuh"
 
 namespace eb {
 
@@ -50,10 +51,12 @@ __device__ __forceinline__ void copy_quads(const ForwardJob &forward, const Stag
             for (auto &value : wide.at)
                 value = AsSum ? value + 0 : value;
             char *to = copy.to + rows[i] * pitch;
-            if constexpr (PLAIN)
-                store_output<Out, 4>(to + columns[i] * sizeof(Out), narrow<Out>(wide));
-            else
+            if constexpr (!PLAIN)
                 store_vector({to, 0, forward.output.dtype}, columns[i], wide, copy.width - columns[i], whole_output);
+            else if (!AsSum && forward.outgrows_l2)
+                store_once(reinterpret_cast<Out *>(to) + columns[i], narrow<Out>(wide));
+            else
+                store_output<Out, 4>(to + columns[i] * sizeof(Out), narrow<Out>(wide));
         }
     }
 }

@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(FORWARD_WARPS *WARP, FORWARD_BLOCKS_PER_SM)
 
 eb_error copy_rows(const eb_lookup &lookup, ForwardJob forward, void *stream) {
     forward.stage_bytes = offsetof(Stage, list);
+    forward.outgrows_l2 = forward.job.batch.index_count * forward.output_pitch > lookup.model->device.l2_bytes;
     Grid grid = forward.grid(lookup.model->device);
     /* Most bags may be empty, or most positions in no bag. */
     grid.blocks.x = std::max({grid.blocks.x, forward.job.bags / (4 * grid.threads),

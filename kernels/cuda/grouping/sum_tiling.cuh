@@ -51,13 +51,15 @@ struct SumCut {
 
 struct SumTiling {
     /* A team's share of a tile. A longer one spreads the cost of staging, and a shorter one leaves less of the device
-     * idle while the last tiles end, which counts for more when there are few waves. */
-    static constexpr uint32_t SHORT_SHARE = 16, LONG_SHARE = 32, FEW_WAVES = 4;
+     * idle while the last tiles end, which counts for more when there are few waves. A bag's gradient is read once for
+     * each of its ids, and stays in L2 between those reads only if a wave covers few tables. */
+    static constexpr uint32_t SHORT_SHARE = 16, POOLED_SHARE = 24, UNPOOLED_SHARE = 32, FEW_WAVES = 4;
 
+    uint32_t long_share;
     uint32_t room;            // whole tiles in one wave of blocks, as each segment's last tile may be short
     bool holds_state = false; // for any of the lookup's tables
 
-    explicit SumTiling(const eb_lookup &lookup) {
+    explicit SumTiling(const eb_lookup &lookup) : long_share(lookup.pooled ? POOLED_SHARE : UNPOOLED_SHARE) {
         uint32_t wave = lookup.model->device.processors * lookup.model->device.sum_blocks;
         room = wave - std::min(lookup.segment_count, wave / 2);
         for (uint32_t i = 0; i < lookup.segment_count; i++)
@@ -71,7 +73,7 @@ struct SumTiling {
 
     /* The tiles fill their waves evenly, as a last wave that is nearly empty takes as long as a full one. */
     __host__ __device__ SumCut cut(SumLoad load) const {
-        uint32_t waves = waves_at(load, LONG_SHARE);
+        uint32_t waves = waves_at(load, long_share);
         if (waves > 1 && waves <= FEW_WAVES)
             waves = waves_at(load, SHORT_SHARE);
         uint32_t share = divide_up(16 * divide_up(load.turns, waves ? waves : 1), room);
@@ -82,8 +84,8 @@ struct SumTiling {
     uint32_t most_tiles(uint32_t ids, uint32_t lanes, uint32_t features) const {
         SumLoad most = SumLoad::of(ids, lanes, holds_state);
         most.turns += features;
-        uint32_t few = std::min(waves_at(most, SHORT_SHARE), divide_up(FEW_WAVES * LONG_SHARE, SHORT_SHARE));
-        uint32_t waves = std::max(waves_at(most, LONG_SHARE), few);
+        uint32_t few = std::min(waves_at(most, SHORT_SHARE), divide_up(FEW_WAVES * long_share, SHORT_SHARE));
+        uint32_t waves = std::max(waves_at(most, long_share), few);
         uint32_t in_waves = room * (waves + (waves > 1)) + ids / SUM_MAX_TILE;
         return std::min(in_waves, ids / SumCut{16 * LEAST_SHARE}.largest_tile(lanes)) + std::min(features, ids);
     }

@@ -31,6 +31,7 @@ Test(cuda_tiling, no_batch_makes_more_tiles_than_its_workspace_holds) {
         lookup.model = &model;
         lookup.host_segments = segments;
         lookup.segment_count = tables;
+        lookup.pooled = random() % 2;
 
         SumTiling tiling(lookup);
         SumCut cut = tiling.cut(load);
