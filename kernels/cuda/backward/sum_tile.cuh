@@ -242,8 +242,8 @@ struct TileSum {
         uint32_t shift = __ffs(team.lanes) - 1, teams = BLOCK >> shift;
         int end = (int)memory.marks.short_runs, start = -(int)memory.marks.long_runs;
         int own = start + (int)(threadIdx.x >> shift);
-        /* With hardly any repeats, device memory is busy enough, and asking ahead would only add to its work. */
-        bool looks_ahead = 8 * (end - start) <= 7 * (int)memory.now.tile.count;
+        /* With few repeats, device memory is busy enough, and asking ahead would only add to its work. */
+        bool looks_ahead = 4 * (end - start) <= 3 * (int)memory.now.tile.count;
 #pragma unroll 1
         while (__any_sync(ALL_LANES, own < end)) {
             if constexpr (Ending::IS_LEAN)

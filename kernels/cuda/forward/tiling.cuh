@@ -78,7 +78,7 @@ struct ForwardTiling {
     }
 
     static Costs unpooled_costs(uint32_t width) {
-        return {std::max(4 * WARP / width, 1U), std::clamp(16 * WARP / width, 1U, STAGED_IDS)};
+        return {std::max(4 * WARP / width, 1U), std::clamp(12 * WARP / width, 1U, STAGED_IDS)};
     }
 };
 

@@ -27,7 +27,7 @@ inline uint32_t sort_blocks(const eb_device &device, uint32_t ids, bool beside_f
 /* A segment of more than one tile is cut into chunks, and a block takes one chunk at a time. Every chunk reads the
  * counts of all the others in its segment, which is why their number is limited. */
 struct SortTiling {
-    static constexpr uint32_t LEAST_CHUNK = 4096, USUAL_CHUNK = 16384;
+    static constexpr uint32_t LEAST_CHUNK = 4096, USUAL_CHUNK = 16384, FEW_CHUNKS = 32;
 
     uint32_t tile_items, chunk_items, most_chunks;
 
@@ -36,9 +36,10 @@ struct SortTiling {
         : tile_items(sort_tile_items(device)),
           chunk_items(std::clamp(divide_up(ids, blocks), LEAST_CHUNK, USUAL_CHUNK)), most_chunks(device.processors) {}
 
-    /* None for a segment that fits one tile. */
+    /* None for a segment that fits one tile. Chunks of one tile share out best among the blocks, while they are few. */
     __device__ uint32_t chunks_of(uint32_t count) const {
-        return count > tile_items ? min(divide_up(count, chunk_items), most_chunks) : 0;
+        uint32_t tiles = divide_up(count, tile_items);
+        return tiles > 1 ? min(max(divide_up(count, chunk_items), min(tiles, FEW_CHUNKS)), most_chunks) : 0;
     }
 
     /* For any batch of up to `ids`. Only a segment's last chunk can be short. */

@@ -22,13 +22,6 @@ struct SumLoad {
 /* How a batch is cut: each team of a block gets about `share` occurrences of a tile, counted in sixteenths. */
 struct SumCut {
     uint32_t share;
-    uint32_t last_wave_turns = 0; // 0 if there is only one wave
-
-    /* For a segment that starts so many turns before the batch's end. The device is partly idle while the last tiles
-     * end, so those are half as large. */
-    __host__ __device__ SumCut with_left(uint32_t turns) const {
-        return {turns < last_wave_turns && share >= 32 * LEAST_SHARE ? share / 2 : share};
-    }
 
     /* A power of two, and no longer than a full tile allows. */
     __host__ __device__ uint32_t stretch(uint32_t lanes) const {
@@ -77,7 +70,7 @@ struct SumTiling {
         if (waves > 1 && waves <= FEW_WAVES)
             waves = waves_at(load, SHORT_SHARE);
         uint32_t share = divide_up(16 * divide_up(load.turns, waves ? waves : 1), room);
-        return {share > 16 * LEAST_SHARE ? share : 16 * LEAST_SHARE, waves > 1 ? load.turns / waves : 0};
+        return {share > 16 * LEAST_SHARE ? share : 16 * LEAST_SHARE};
     }
 
     /* For any batch of up to `ids` in this many features, whose teams have up to `lanes`. */
@@ -86,7 +79,7 @@ struct SumTiling {
         most.turns += features;
         uint32_t few = std::min(waves_at(most, SHORT_SHARE), divide_up(FEW_WAVES * long_share, SHORT_SHARE));
         uint32_t waves = std::max(waves_at(most, long_share), few);
-        uint32_t in_waves = room * (waves + (waves > 1)) + ids / SUM_MAX_TILE;
+        uint32_t in_waves = room * waves + ids / SUM_MAX_TILE;
         return std::min(in_waves, ids / SumCut{16 * LEAST_SHARE}.largest_tile(lanes)) + std::min(features, ids);
     }
 };

@@ -5,20 +5,16 @@
 
 namespace eb {
 
-/* Frozen tables count, so that freezing one changes no other's bits. It also finds the turns before each segment. */
-__device__ __forceinline__ SumLoad load_of_batch(const Job &job, uint32_t *turns_before) {
-    auto member_load = [&](uint32_t member) {
-        uint32_t feature = job.members[member], size = job.batch.size;
+/* Frozen tables count, so that freezing one changes no other's bits. */
+__device__ __forceinline__ SumLoad load_of_batch(const Job &job) {
+    auto feature_load = [&](uint32_t feature) {
+        uint32_t size = job.batch.size;
         uint32_t start = size ? job.offset(feature * size) : 0, end = size ? job.offset((feature + 1) * size) : 0;
         const eb_table &table = job.tables[job.features[feature].table];
         SumLoad load = SumLoad::of(end - min(start, end), tile_lanes(table), has_element_state(table));
         return Counts<2>{{load.ids, load.turns}};
     };
-    Counts<2> total = write_starts<2>(job.feature_count, member_load, [&](uint32_t member, Counts<2> before) {
-        uint32_t segment = job.features[job.members[member]].segment;
-        if (job.segments[segment].first_member == member)
-            turns_before[segment] = before.at[1];
-    });
+    Counts<2> total = write_starts<2>(job.feature_count, feature_load, [](uint32_t, Counts<2>) {});
     return {total.at[0], total.at[1]};
 }
 
@@ -26,17 +22,13 @@ __device__ __forceinline__ SumLoad load_of_batch(const Job &job, uint32_t *turns
 __device__ __forceinline__ void plan_sums(const GroupJob &group, uint32_t ids) {
     const Job &job = group.job;
     const GroupSpace &space = group.space;
-    uint32_t *turns_before = space.starts; // until each segment's start takes its place
-    SumLoad load = load_of_batch(job, turns_before);
-    SumCut of_batch = group.summing.cut(load);
+    SumCut cut = group.summing.cut(load_of_batch(job));
     SummedSegment summed = {};
     auto segment_tiles = [&](uint32_t index) {
         const eb_segment &segment = job.segments[index];
         const eb_table &table = job.tables[segment.table];
         const SortSegment &sorted = space.sort_segments[index];
         uint32_t start = ids ? sorted.start : 0, count = ids ? sorted.count : 0, lanes = tile_lanes(table);
-        SumCut cut = of_batch.with_left(load.turns - turns_before[index]);
-
         summed = {
             segment.table, table.dim,    cut.tile(lanes, count), sorted.member_count == 1 ? sorted.feature : EB_NO_ROW,
             start,         start + count};

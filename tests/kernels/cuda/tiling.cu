@@ -35,11 +35,9 @@ Test(cuda_tiling, no_batch_makes_more_tiles_than_its_workspace_holds) {
 
         SumTiling tiling(lookup);
         SumCut cut = tiling.cut(load);
-        uint32_t tiles = 0, turns_left = load.turns;
-        for (uint32_t i = 0; i < tables; i++) {
-            tiles += divide_up(counts[i], cut.with_left(turns_left).tile(lanes[i], counts[i]));
-            turns_left -= SumLoad::of(counts[i], lanes[i], has_element_state(table[i])).turns;
-        }
+        uint32_t tiles = 0;
+        for (uint32_t i = 0; i < tables; i++)
+            tiles += divide_up(counts[i], cut.tile(lanes[i], counts[i]));
         uint32_t bound = tiling.most_tiles(ids, *std::max_element(lanes, lanes + tables), tables);
         cr_assert(tiles <= bound, "trial %d makes %u tiles, with room for %u", trial, tiles, bound);
     }
