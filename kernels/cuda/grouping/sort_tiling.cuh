@@ -21,7 +21,7 @@ inline uint32_t sort_tile_items(const eb_device &device) {
  * multiprocessors to itself. */
 inline uint32_t sort_blocks(const eb_device &device, uint32_t ids, bool beside_forward) {
     bool is_long = ids > device.processors * sort_tile_items(device);
-    return beside_forward && is_long ? divide_up(3 * device.processors, 4) : device.processors;
+    return beside_forward && is_long ? divide_up(5 * device.processors, 6) : device.processors;
 }
 
 /* A segment of more than one tile is cut into chunks, and a block takes one chunk at a time. Every chunk reads the
