@@ -242,8 +242,10 @@ struct TileSum {
         uint32_t shift = __ffs(team.lanes) - 1, teams = BLOCK >> shift;
         int end = (int)memory.marks.short_runs, start = -(int)memory.marks.long_runs;
         int own = start + (int)(threadIdx.x >> shift);
-        /* With few repeats, device memory is busy enough, and asking ahead would only add to its work. */
-        bool looks_ahead = 4 * (end - start) <= 3 * (int)memory.now.tile.count;
+        /* Asking ahead for rows only slows a batch that fits one wave. With few repeats it would add to the work of
+         * device memory, which is busy enough. */
+        const SumTile &tile = memory.now.tile;
+        bool looks_ahead = tile.tiles_in_class > gridDim.x && 4 * (end - start) <= 3 * (int)tile.count;
 #pragma unroll 1
         while (__any_sync(ALL_LANES, own < end)) {
             if constexpr (Ending::IS_LEAN)

@@ -108,7 +108,7 @@ __device__ __forceinline__ void each_item(Body body) {
 template <class Body>
 __device__ __forceinline__ void in_turn(const SortTile &tile, Body body) {
     uint32_t own = tile.has_warp() ? tile.warp_start() / SORT_WARP_ITEMS % PARTY_WARPS : PARTY_WARPS;
-#pragma unroll 1
+#pragma unroll
     for (uint32_t turn = 0; turn < PARTY_WARPS && turn * SORT_WARP_ITEMS < tile.count; turn++) {
         if (turn == own)
             body();
