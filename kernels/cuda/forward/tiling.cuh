@@ -17,7 +17,7 @@ __host__ __device__ inline uint32_t piece_slots(uint32_t ids) {
 }
 
 struct ForwardTiling {
-    static constexpr uint32_t FEW_WAVES = 4;
+    static constexpr uint32_t FEW_WAVES = 4, WIDE_TILE_ROUNDS = 10;
 
     uint32_t tiles;    // each feature has one more than its share of these
     uint32_t bag_cost; // an id costs 1
@@ -38,6 +38,12 @@ struct ForwardTiling {
         uint32_t waves = divide_up(fewest + features + 1, wave);
         if (beside_sort && fewest > wave / 2) // half of a single wave would start late, and end as much later
             waves = std::max(waves, 2U);
+        /* An id costs the same at any width, so among mixed widths the widest rows' tiles take far longer than the
+         * rest. Smaller tiles keep them to a few rounds of loads. */
+        if (lookup.pooled && widths.most / 2 > widths.least) {
+            uint64_t rounds = (uint64_t)cost * widths.most / (CHUNK * WARP) / wave;
+            waves = std::max(waves, (uint32_t)std::min<uint64_t>(rounds / WIDE_TILE_ROUNDS, FEW_WAVES));
+        }
         tiles = std::min(waves <= FEW_WAVES ? waves * wave - features - 1 : fewest, cost / costs.least);
         if (lookup.pooled)
             tiles = std::min(tiles, bags + ids / PIECE);
@@ -47,7 +53,7 @@ struct ForwardTiling {
   private:
     /* Of the features' rows, in what one lane loads. */
     struct Widths {
-        uint32_t mean, most = 1;
+        uint32_t mean, least = UINT32_MAX, most = 1;
 
         explicit Widths(const eb_lookup &lookup) {
             uint64_t total = 0;
@@ -55,6 +61,7 @@ struct ForwardTiling {
                 const eb_table &table = lookup.model->host_tables[lookup.host_features[i].table];
                 uint32_t lanes = divide_up(table.dim, lookup.pooled ? 16 / eb_dtype_size(table.dtype) : 4);
                 total += lanes;
+                least = std::min(least, lanes);
                 most = std::max(most, lanes);
             }
             mean = std::max<uint32_t>(total / std::max(lookup.feature_count, 1U), 1);
