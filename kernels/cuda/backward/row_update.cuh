@@ -176,7 +176,7 @@ struct alignas(16) RowUpdate {
     /* One thread, some time before the update. The detail is the row's entry in the map if the table has one, and else
      * the key of its rounding noise, which the team then need not work out. */
     __device__ Destination claim(uint32_t row, uint32_t /*entry*/ = 0) const {
-        if (!LEAN && is_rowwise()) // see prefetch_row
+        if (!LEAN && is_rowwise()) // the lean form leaves this to prefetch_row
             prefetch(moment_of(row));
         if (!LEAN && map)
             return {row, map[row]};
@@ -405,8 +405,8 @@ struct alignas(16) RowUpdate {
         row.moment = load_moment(to);
     }
 
-    /* Asks L2 for a row that some team will soon fetch. Its moment, if asked for as early as `claim`, would often have
-     * left L2 again by now. */
+    /* Asks L2 for a row that some team will soon fetch. This asks for the row's moment too: `claim` comes so much
+     * earlier that a moment fetched then would often have left L2 before its use. */
     template <int Quads>
     __device__ void prefetch_row(Destination to, const Team &team) const {
         each_quad<Weight, Quads>(weights, to, team, [](int, const Weight *from, uint32_t) { prefetch(from); });

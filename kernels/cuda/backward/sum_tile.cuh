@@ -242,8 +242,8 @@ struct TileSum {
         uint32_t shift = __ffs(team.lanes) - 1, teams = BLOCK >> shift;
         int end = (int)memory.marks.short_runs, start = -(int)memory.marks.long_runs;
         int own = start + (int)(threadIdx.x >> shift);
-        /* Asking ahead for rows only slows a batch that fits one wave. With few repeats it would add to the work of
-         * device memory, which is busy enough. */
+        /* Prefetching a later run's row pays only if the batch has more tiles than blocks, and rows repeat. Where few
+         * rows repeat, device memory is already as busy as it can be. */
         const SumTile &tile = memory.now.tile;
         bool looks_ahead = tile.tiles_in_class > gridDim.x && 4 * (end - start) <= 3 * (int)tile.count;
 #pragma unroll 1

@@ -22,7 +22,7 @@ struct ForwardJob {
     bool has_aligned_rows; // the output's rows start on whole quads
     bool spoils_bad_bags;  // see verdict.cuh
     bool notes_bad_ids = true;
-    bool outgrows_l2 = false; // an unpooled output, which would only push the hot rows out of that cache
+    bool outgrows_l2 = false; // the output is unpooled and larger than L2: kept there, it would push out hot rows
 
     ForwardJob(const eb_lookup &lookup, const eb_batch &batch, const eb_matrix &output, bool beside_sort = false)
         : job(lookup, batch), space(workspace_of(lookup).forward), reporter(*lookup.model),

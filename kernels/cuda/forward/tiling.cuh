@@ -38,8 +38,8 @@ struct ForwardTiling {
         uint32_t waves = divide_up(fewest + features + 1, wave);
         if (beside_sort && fewest > wave / 2) // half of a single wave would start late, and end as much later
             waves = std::max(waves, 2U);
-        /* An id costs the same at any width, so among mixed widths the widest rows' tiles take far longer than the
-         * rest. Smaller tiles keep them to a few rounds of loads. */
+        /* Tiles have about the same number of ids whatever their rows' width, so those of the widest rows would end
+         * long after the rest. More waves make the tiles smaller. `rounds` counts a widest tile's loads in one wave. */
         if (lookup.pooled && widths.most / 2 > widths.least) {
             uint64_t rounds = (uint64_t)cost * widths.most / (CHUNK * WARP) / wave;
             waves = std::max(waves, (uint32_t)std::min<uint64_t>(rounds / WIDE_TILE_ROUNDS, FEW_WAVES));

@@ -16,7 +16,7 @@ struct SortJob {
     uint32_t stage, chunk;   // 0 for a lone segment
     uint32_t skipped, count; // the segment's items before the job's own, and its own
     BagLength bags;
-    uint32_t finished_warps; // of the writers; 0 in a new job
+    uint32_t finished_warps; // counted by announce_finished, so it must be 0 in a new job
 
     __device__ Digit digit(uint32_t pass) const {
         return {pass * segment.digit_bits, segment.digit_bits};

@@ -211,7 +211,7 @@ __device__ __forceinline__ void order_tile(SortMemory &memory, const SortTile &t
     Items ranks = {};
     PartyCounts counts(memory);
     rank_items(counts, tile, digit, ranks);
-    uint32_t pairs[SORT_ITEMS / 2]; // of ranks, to leave registers for placing the parties
+    uint32_t pairs[SORT_ITEMS / 2]; // two 16-bit ranks to a word, which frees registers for place_parties
 #pragma unroll
     for (uint32_t i = 0; i < SORT_ITEMS; i += 2)
         pairs[i / 2] = __byte_perm(ranks[i], ranks[i + 1], counts.shift ? 0x7632 : 0x5410);

@@ -44,8 +44,8 @@ struct SumCut {
 
 struct SumTiling {
     /* A team's share of a tile. A longer one spreads the cost of staging, and a shorter one leaves less of the device
-     * idle while the last tiles end, which counts for more when there are few waves. A bag's gradient is read once for
-     * each of its ids, and stays in L2 between those reads only if a wave covers few tables. */
+     * idle while the last tiles end, which counts for more when there are few waves. Pooled lookups get the shorter of
+     * the long shares: a wave then covers fewer tables, so a bag's gradient stays in L2 until all its ids read it. */
     static constexpr uint32_t SHORT_SHARE = 16, POOLED_SHARE = 24, UNPOOLED_SHARE = 32, FEW_WAVES = 4;
 
     uint32_t long_share;
