@@ -208,8 +208,10 @@ struct alignas(16) RowUpdate {
                          Field RowQuad::*field) const {
         each_quad<T, Quads>(part, to, team, [&](int q, const T *from, [[maybe_unused]] uint32_t count) {
             Packed<T, 4> values;
+            /* A row that does not fill its team may end within one of L2's 32-byte sectors. If that sector left L2
+             * early, the store would have to read it from device memory again. */
             if constexpr (PLAIN)
-                values = load_once(from);
+                values = team.full ? load_once(from) : load_whole<T, 4>(from);
             else
                 values = load_packed<T, 4>(from, count, whole_quads);
             memcpy(&(quads[q].*field), &values, sizeof values);
