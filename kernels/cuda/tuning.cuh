@@ -40,6 +40,10 @@ __host__ __device__ inline uint32_t tile_lanes(const eb_table &table) {
     return is_streamed(table) ? BLOCK : team_lanes(table.dim);
 }
 
+inline uint32_t most_tile_lanes(const eb_lookup &lookup) {
+    return lookup.has_f64 || lookup.max_dim > BLOCK_MAX_DIM ? BLOCK : team_lanes(lookup.max_dim);
+}
+
 /* ---- One occurrence at a time ---- */
 
 /* Fewer than a warp's width when that is the only way to occupy the device. */

@@ -41,7 +41,7 @@ void take_group(Carver &carver, const eb_lookup &lookup, GroupSpace &space) {
     carver.take(space.member_starts, (size_t)lookup.feature_count + 1);
     carver.take(space.starts, bounds);
     carver.take(space.class_tiles, TABLE_CLASSES * bounds);
-    carver.take(space.sum_tile_count, 1);
+    carver.take(space.sum_totals, 1);
     carver.take(space.summed, lookup.segment_count);
     for (Sorted *&buffer : space.sorted)
         carver.take(buffer, lookup.max_indices + BLOCK + 1); // the sums read a little past each end
@@ -55,6 +55,7 @@ void take_sum(Carver &carver, const eb_lookup &lookup, SumSpace &space) {
     size_t tiles = most_sum_tiles(lookup, lookup.max_indices);
     carver.take(space.drawn_tiles, TABLE_CLASSES);
     carver.take(space.aligned_gradient, (size_t)lookup.max_batch_size * AlignedColumns::of(lookup).width);
+    carver.take(space.order, tiles);
     carver.take(space.seams, tiles);
     take_partials(carver, space.partials, tiles, sum_bytes(lookup));
     carver.take(space.targets, lookup.segment_count);
@@ -67,8 +68,7 @@ uint32_t most_sum_tiles(const eb_lookup &lookup, uint32_t ids, uint32_t lanes, u
 }
 
 uint32_t most_sum_tiles(const eb_lookup &lookup, uint32_t ids) {
-    uint32_t lanes = lookup.has_f64 || lookup.max_dim > BLOCK_MAX_DIM ? BLOCK : team_lanes(lookup.max_dim);
-    return most_sum_tiles(lookup, ids, lanes, lookup.feature_count);
+    return most_sum_tiles(lookup, ids, most_tile_lanes(lookup), lookup.feature_count);
 }
 
 Workspace workspace_of(const eb_lookup &lookup) {

@@ -31,26 +31,6 @@ struct Partials {
     __device__ T *tail(uint32_t tile) const {
         return reinterpret_cast<T *>(data + (2 * (size_t)tile + 1) * sum_bytes);
     }
-
-    /* Adds one quad of the heads of the tiles from `first` to `last`, in order. */
-    template <class Real>
-    __device__ void add_heads(Quad<Real> &sum, uint32_t quad, uint32_t first, uint32_t last, uint32_t zero) const {
-        constexpr int IN_FLIGHT = 32 / sizeof(Real);
-#pragma unroll 1
-        for (; first <= last; first += IN_FLIGHT) {
-            Quad<Real> heads[IN_FLIGHT] = {};
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++)
-                if (first + i <= last)
-                    heads[i] = load_whole<Real, 4>(head<Real>(first + i) + 4 * quad);
-            Real one = after_loads(1, heads, zero);
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++)
-#pragma unroll
-                for (int j = 0; j < 4; j++)
-                    sum.at[j] = fma(one, heads[i].at[j], sum.at[j]);
-        }
-    }
 };
 
 struct ForwardSpace {
@@ -119,6 +99,11 @@ struct SortProgress {
     uint32_t done_blocks;
 };
 
+struct alignas(8) SumTotals {
+    uint32_t tiles; // of all classes
+    bool folds;     // see backward/sum_folds.cu
+};
+
 /* Each segment's occurrences, sorted by row and then by position; padding comes last, as EB_NO_ROW. */
 struct GroupSpace {
     SortProgress *progress;
@@ -127,7 +112,7 @@ struct GroupSpace {
         *member_starts;    // features + 1, if some share a table: where each member's occurrences start before sorting
     uint32_t *starts;      // segments + 1
     uint32_t *class_tiles; // per class, segments + 1: the tiles of sums that the class has before each segment
-    uint32_t *sum_tile_count; // of all classes
+    SumTotals *sum_totals;
     SummedSegment *summed;
     Sorted *sorted[2];       // [0] holds the result
     uint32_t *bag_of;        // per position
@@ -138,6 +123,7 @@ struct GroupSpace {
 struct SumSpace {
     uint32_t *drawn_tiles;   // per class; zero between backwards
     float *aligned_gradient; // see backward/align_gradient.cu
+    uint32_t *order;         // per tile: see backward/sum_order.cu
     SumSeam *seams;
     Partials partials;
     eb_gradient_target *targets; // per segment

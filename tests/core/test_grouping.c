@@ -44,6 +44,7 @@ BACKEND_TEST(grouping, sorts_on_every_bit_of_the_largest_table) {
 typedef struct crowd {
     int64_t rows, dim, features, bags; /* the features share the table, and each bag holds one id */
     int64_t hot_rows, hot_in_eight;    /* so many of every eight ids go to so many rows */
+    enum { PLAIN, WEIGHTED, F64 } kind;
 } crowd;
 
 /* One step from zeros. Returns the weights, and adds to `wanted` what they should be. */
@@ -54,6 +55,7 @@ static double *train_crowd(embank_device device, crowd given, int64_t unused_ids
     r.tables[0].rows = given.rows;
     r.tables[0].dim = given.dim;
     r.tables[0].init = EMBANK_INIT_CONSTANT;
+    r.tables[0].dtype = r.value_dtype = given.kind == F64 ? EMBANK_F64 : EMBANK_F32;
     r.config.feature_count = given.features;
     for (int64_t feature = 0; feature < given.features; feature++)
         r.features[feature].table = r.tables[0].name;
@@ -62,18 +64,21 @@ static double *train_crowd(embank_device device, crowd given, int64_t unused_ids
     rig_start(&r);
     rng random = {7};
     double *ids = host_array(size, sizeof *ids), *offsets = host_array(count + 1, sizeof *offsets);
+    double *factors = host_array(size, sizeof *factors);
     for (int64_t at = 0; at < count; at++) {
+        factors[at] = given.kind == WEIGHTED ? (double)(at % 3 + 1) : 1;
         bool hot = random_between(&random, 0, 7) < given.hot_in_eight;
         int64_t drawn = random_between(&random, 0, (hot ? given.hot_rows : given.rows) - 1);
         ids[at] = (double)(hot ? drawn * (given.rows - 1) / (given.hot_rows > 1 ? given.hot_rows - 1 : 1) : drawn);
         offsets[at + 1] = (double)at + 1;
     }
-    rig_load(&r, (numbers){size, ids}, (numbers){count + 1, offsets}, NOTHING);
+    rig_load(&r, (numbers){size, ids}, (numbers){count + 1, offsets},
+             given.kind == WEIGHTED ? (numbers){size, factors} : NOTHING);
     for (int64_t at = 0; at < count * given.dim; at++) {
         int64_t bag = at / given.dim, column = at % given.dim;
         double value = whole_gradient ? (double)random_between(&random, -9, 9) : random_fraction(&random);
         matrix_set(&r.gradient, bag % given.bags, bag / given.bags * given.dim + column, value);
-        wanted[(int64_t)ids[bag] * given.dim + column] -= value;
+        wanted[(int64_t)ids[bag] * given.dim + column] -= factors[bag] * value;
     }
     matrix_upload(&r.gradient);
     rig_train(&r);
@@ -81,15 +86,34 @@ static double *train_crowd(embank_device device, crowd given, int64_t unused_ids
     rig_stop(&r);
     free(ids);
     free(offsets);
+    free(factors);
     return weights;
 }
 
-/* On CUDA one block sorts up to 8,192 occurrences, and a hot row runs through many tiles of sums. The last two
- * have more tiles than the device holds blocks, so that a block takes several. */
 static const crowd crowds[] = {
-    {5000, 4, 1, 8192, 1, 8},  {5000, 4, 1, 8193, 1, 8},  {5000, 3, 1, 65536, 1, 4},   {5000, 4, 1, 65537, 1, 4},
-    {5000, 8, 1, 60000, 5, 7}, {3, 16, 1, 40000, 1, 0},   {5000, 4, 3, 2730, 1, 8},    {5000, 1, 6, 10001, 3, 6},
-    {900, 40, 1, 20000, 2, 7}, {900, 100, 2, 4500, 1, 8}, {300, 1028, 1, 18000, 2, 4}, {9000, 4, 2, 300000, 2, 2},
+    /* On CUDA one block sorts up to 8,192 occurrences, and a hot row runs through many tiles of sums. */
+    {5000, 4, 1, 8192, 1, 8, PLAIN},
+    {5000, 4, 1, 8193, 1, 8, PLAIN},
+    {5000, 3, 1, 65536, 1, 4, PLAIN},
+    {5000, 4, 1, 65537, 1, 4, PLAIN},
+    {5000, 8, 1, 60000, 5, 7, PLAIN},
+    {3, 16, 1, 40000, 1, 0, PLAIN},
+    {5000, 4, 3, 2730, 1, 8, PLAIN},
+    {5000, 1, 6, 10001, 3, 6, PLAIN},
+    {900, 40, 1, 20000, 2, 7, PLAIN},
+    {900, 100, 2, 4500, 1, 8, PLAIN},
+    /* More tiles than the device holds blocks, so that a block takes several. */
+    {300, 1028, 1, 18000, 2, 4, PLAIN},
+    {9000, 4, 2, 300000, 2, 2, PLAIN},
+    /* Enough tiles that hot rows' heads are folded, in chains of about one window and of many. */
+    {900, 132, 1, 80000, 19, 7, PLAIN},
+    {900, 64, 1, 210000, 3, 7, PLAIN},
+    {300, 2052, 1, 9000, 2, 7, PLAIN},
+    {900, 3, 1, 60000, 53, 7, F64},
+    {900, 6, 2, 30000, 1, 8, F64},
+    /* Gradients so large that the tiles are ordered by sample, with each way of finding a weighted id's bag. */
+    {900, 260, 1, 30000, 3, 6, WEIGHTED},
+    {900, 258, 2, 20000, 3, 6, WEIGHTED},
 };
 
 BACKEND_TEST(grouping, crowded_rows_get_every_occurrence) {

@@ -83,7 +83,10 @@ template <class Ending>
 eb_error sum_rows(const eb_lookup &lookup, const Workspace &space, const eb_batch &batch, const eb_matrix &gradient,
                   const Ending &ending, void *stream, eb_error (*plain)(const ClassLaunch &, const Ending &)) {
     SumPlan plan(lookup, space, batch, gradient, stream);
+    EB_CUDA_TRY(order_tiles(lookup, plan.sum, stream));
     for (ClassLaunch::Round round : {ClassLaunch::TILES, ClassLaunch::SEAMS}) {
+        if (round == ClassLaunch::SEAMS)
+            EB_CUDA_TRY(fold_heads(lookup, plan.sum, stream));
         SumJob sum = plan.sum;
         for (const ClassPlan &own : plan.classes) {
             if (own.features == 0)

@@ -26,9 +26,18 @@ struct SumJob {
     TableClass table_class;
     uint32_t unit_bytes; // of a PlainSource; as a constant it would compile to shifts and carries
     bool aligned;        // all of the class's quads of the gradient
+    bool is_ordered;     // by sum_order.cu
 
     __device__ const uint32_t *class_tiles() const {
         return group.class_tiles + table_class * (job.segment_count + 1);
+    }
+
+    /* No tiles if the batch is bad. This is settled before the tiles start, so a later kernel need not wait for them.
+     */
+    __device__ SumTotals totals() const {
+        uint32_t faulted = *job.faulted;
+        SumTotals planned = *group.sum_totals;
+        return {faulted ? 0 : planned.tiles, planned.folds};
     }
 };
 
@@ -37,9 +46,36 @@ struct SumTile : SummedSegment {
     uint32_t segment, index; // the index is among the tiles of all classes
     uint32_t first, count;   // of its occurrences
     uint32_t tiles_in_class;
+    uint32_t first_number, segment_tiles; // the segment's tiles among those of the class
+
+    __device__ bool segment_has(uint32_t number) const {
+        return number - first_number < segment_tiles;
+    }
+
+    /* Becomes the tile of this number, which its segment must have. */
+    __device__ void move_to(const SumJob &sum, uint32_t number) {
+        uint32_t skipped = number - first_number;
+        if (sum.is_ordered)
+            skipped = sum.space.order[first_tile + skipped];
+        index = first_tile + skipped;
+        first = start + skipped * tile_size;
+        count = min(tile_size, end - first);
+    }
 
     __device__ PackedSource packed_source(const Job &job) const {
         return PackedSource::of(job, by_position && job.pooled && only_feature != EB_NO_ROW, end - start);
+    }
+
+    struct Origin {
+        uint32_t bag, position; // the bag only if pooled, and the position only if by_position
+    };
+
+    __device__ Origin origin_of(const SumJob &sum, uint32_t sorted_source) const {
+        const Job &job = sum.job;
+        if (PackedSource packed = packed_source(job); packed.fits())
+            return {only_feature * job.batch.size + packed.sample(sorted_source),
+                    job.offset(only_feature * job.batch.size) + packed.item(sorted_source)};
+        return {by_position && job.pooled ? sum.group.bag_of[sorted_source] : sorted_source, sorted_source};
     }
 };
 
@@ -49,12 +85,13 @@ __device__ inline SumTile find_tile(const SumJob &sum, uint32_t number) {
     const Job &job = sum.job;
     const uint32_t *first_tiles = sum.class_tiles();
     uint32_t faulted = *job.faulted, tiles = first_tiles[job.segment_count];
-    uint32_t segment = range_of(first_tiles, job.segment_count, number), skipped = number - first_tiles[segment];
+    uint32_t segment = range_of(first_tiles, job.segment_count, number);
     SumTile tile = {sum.group.summed[segment], segment};
-    tile.index = tile.first_tile + skipped;
-    tile.first = tile.start + skipped * tile.tile_size;
-    tile.count = faulted || number >= tiles ? 0 : min(tile.tile_size, tile.end - tile.first);
     tile.tiles_in_class = tiles;
+    tile.first_number = first_tiles[segment];
+    tile.segment_tiles = first_tiles[segment + 1] - tile.first_number;
+    if (!faulted && number < tiles)
+        tile.move_to(sum, number);
     return tile;
 }
 
@@ -100,13 +137,7 @@ template <class Real>
 __device__ __forceinline__ Source<Real> source_of(const SumJob &sum, const SumTile &tile, uint32_t row,
                                                   uint32_t sorted_source, bool by_frequency) {
     const Job &job = sum.job;
-    uint32_t bag = sorted_source, position = sorted_source;
-    if (PackedSource packed = tile.packed_source(job); packed.fits()) {
-        bag = tile.only_feature * job.batch.size + packed.sample(sorted_source);
-        position = job.offset(tile.only_feature * job.batch.size) + packed.item(sorted_source);
-    } else if (tile.by_position && job.pooled) {
-        bag = sum.group.bag_of[position];
-    }
+    auto [bag, position] = tile.origin_of(sum, sorted_source);
     uint32_t feature = tile.only_feature != EB_NO_ROW ? tile.only_feature : bag / job.batch.size;
     Source<Real> source = source_of<Real>(job, sum.incoming, feature, bag, position, true);
     source.factor *= (Real)sum.incoming.scale;

@@ -8,6 +8,12 @@ bool has_plain_sources(const eb_lookup &lookup, const eb_batch &batch, const eb_
     return gradient.dtype != EB_F64 && elements / (aligned ? 4 : 1) <= UINT32_MAX;
 }
 
+/* One feature's gradient has only a part of L2: each half of that keeps its own copy, and the rows pass through too. */
+bool outgrows_l2(const eb_lookup &lookup, const eb_batch &batch, const eb_matrix &gradient) {
+    size_t feature_bytes = (size_t)batch.size * lookup.max_dim * eb_dtype_size(gradient.dtype);
+    return feature_bytes > (size_t)lookup.model->device.l2_bytes / 3;
+}
+
 void add_segment(SumPlan &plan, const eb_lookup &lookup, const eb_segment &segment, void *stream) {
     const eb_table &table = lookup.model->host_tables[segment.table];
     bool takes_max = lookup.has_max && has_max_member(segment, lookup.host_features, lookup.host_members);
@@ -49,6 +55,7 @@ SumPlan::SumPlan(const eb_lookup &lookup, const Workspace &space, const eb_batch
     for (uint32_t i = 0; i < lookup.segment_count; i++)
         add_segment(*this, lookup, lookup.host_segments[i], stream);
     consider_copy(*this, lookup, batch);
+    sum.is_ordered = lookup.pooled && outgrows_l2(lookup, batch, gradient);
     for (ClassPlan &own : classes)
         own.plain_gradient =
             own.table_class >= FULL && has_plain_sources(lookup, batch, for_plain.gradient, own.aligned);

@@ -3,9 +3,10 @@
  * Such a row left a tail in the tile where it starts, and a head in each later tile that it reaches. A crew (team.cuh)
  * owns the seam of one tile at a time: it adds those heads to the tile's tail and hands the row to the ending. Where
  * the row needs less than a warp, the warp's teams take turns at the heads. Which team adds which head depends only on
- * the row's tiles, so the result repeats. */
+ * the row's tiles, so the result repeats. In a large batch, sum_folds.cu has shortened the long chains of heads. */
 #pragma once
 
+#include "kernels/cuda/backward/sum_chain.cuh"
 #include "kernels/cuda/backward/sum_job.cuh"
 
 namespace eb {
@@ -19,14 +20,9 @@ struct SeamLaunch {
     bool closes; // exactly one of a backward's launches does
 };
 
-/* A whole warp: which of the 32 tiles from `first` on pass their head to the next. */
-__device__ __forceinline__ uint32_t heads_going_on(const SumSpace &space, uint32_t first, uint32_t tiles) {
-    return __ballot_sync(ALL_LANES, first + lane_id() < tiles && space.seams[first + lane_id()].head_goes_on);
-}
-
 template <class Ending>
 __device__ __forceinline__ void finish_seam(const SumJob &sum, const Ending &ending, const Team &team,
-                                            const SumSeam &seam, uint32_t index, uint32_t last) {
+                                            const SumSeam &seam, uint32_t index, Chain chain, uint32_t count) {
     constexpr int IN_FLIGHT = 4;
     const Partials &partials = sum.space.partials;
     uint32_t shift = __ffs(team.lanes) - 1, turn = lane_id() >> shift, turns = max(WARP >> shift, 1U);
@@ -40,11 +36,12 @@ __device__ __forceinline__ void finish_seam(const SumJob &sum, const Ending &end
     if (turn == 0)
         rows.fetch(held, seam.tail, team);
 #pragma unroll 1
-    for (uint32_t first = index + 1 + turn; first <= last; first += IN_FLIGHT * turns) {
+    for (uint32_t first = turn; first < count; first += IN_FLIGHT * turns) {
         Quad<float> heads[2 * IN_FLIGHT];
 #pragma unroll
         for (int i = 0; i < 2 * IN_FLIGHT; i++)
-            heads[i] = load(partials.head<float>(first + i / 2 * turns), i % 2, first + i / 2 * turns <= last);
+            heads[i] =
+                load(partials.head<float>(chain.tile(first + i / 2 * turns)), i % 2, first + i / 2 * turns < count);
         float one = after_loads(1, heads, sum.job.zero);
 #pragma unroll
         for (int i = 0; i < 2 * IN_FLIGHT; i++)
@@ -62,11 +59,11 @@ __device__ __forceinline__ void finish_seam(const SumJob &sum, const Ending &end
 /* A whole warp. A lane reads back only the quads that it wrote. */
 template <class Real, class Ending>
 __device__ void finish_streamed_seam(const SumJob &sum, const Ending &ending, const SumSeam &seam, uint32_t index,
-                                     uint32_t last) {
+                                     Chain chain, uint32_t count) {
     Quad<Real> *sums = sum.space.partials.tail<Quad<Real>>(index);
     for (uint32_t quad = lane_id(); 4 * quad < seam.dim; quad += WARP) {
         Quad<Real> total = sums[quad];
-        sum.space.partials.add_heads(total, quad, index + 1, last, sum.job.zero);
+        chain.add_heads<32 / sizeof(Real)>(total, sum.space.partials, quad, count, sum.job.zero);
         sums[quad] = total;
     }
     ending.template open<Real>(sum, seam.segment, seam.table, seam.step)
@@ -80,24 +77,25 @@ __device__ __forceinline__ bool takes_seam(const SumJob &sum, const SeamLaunch &
 
 template <bool Streamed, class Ending>
 __device__ __forceinline__ void visit_seam(const SumJob &sum, const Ending &ending, const SeamLaunch &call,
-                                           uint32_t index, uint32_t tiles) {
+                                           uint32_t index, SumTotals totals) {
     SumSeam seam = sum.space.seams[index];
-    uint32_t last = index + 1, going_on = heads_going_on(sum.space, last, call.most_tiles);
-    if (index >= tiles || !takes_seam<Streamed>(sum, call, seam))
+    Chain chain = Chain::from(index + 1, totals.folds);
+    uint32_t count = 0, going_on = chain.going_on(sum.space, 0, totals.tiles);
+    if (index >= totals.tiles || !takes_seam<Streamed>(sum, call, seam))
         return;
-    for (; going_on & 1; going_on = heads_going_on(sum.space, last += WARP, call.most_tiles)) {
+    for (; going_on & 1; going_on = chain.going_on(sum.space, count += WARP, totals.tiles)) {
         uint32_t columns = lane_id() <= __ffs(~going_on) - 1U ? min(seam.dim, BLOCK_MAX_DIM) : 0;
         for (uint32_t column = 0; column < columns; column += 16) // a long chain has left L2
-            prefetch(sum.space.partials.head<float>(last + lane_id()) + column);
+            prefetch(sum.space.partials.head<float>(chain.tile(count + lane_id())) + column);
         if (going_on != ALL_LANES)
             break;
     }
-    last += __ffs(~going_on) - 1;
+    count += __ffs(~going_on);
     if constexpr (Streamed)
         with_sum_type(sum.job.tables[seam.table].dtype,
-                      [&](auto real) { finish_streamed_seam<decltype(real)>(sum, ending, seam, index, last); });
+                      [&](auto real) { finish_streamed_seam<decltype(real)>(sum, ending, seam, index, chain, count); });
     else
-        finish_seam(sum, ending, call.crew.team(seam.dim), seam, index, last);
+        finish_seam(sum, ending, call.crew.team(seam.dim), seam, index, chain, count);
 }
 
 /* Step counts come from the seams and not from the tables, so this is free to raise them. */
@@ -117,16 +115,17 @@ template <class Ending, bool Streamed>
 __global__ void __launch_bounds__(BLOCK, SEAM_BLOCKS_PER_SM<Ending, Streamed>)
     sum_seams_kernel(const __grid_constant__ SumJob sum, const __grid_constant__ Ending ending, SeamLaunch call) {
     ending.begin_block();
+    SumTotals totals = sum.totals();
     sum.job.sibling.begin();
-    uint32_t faulted = *sum.job.faulted, planned = *sum.group.sum_tile_count, tiles = faulted ? 0 : planned;
     uint32_t crews = call.crew.count();
     for (uint32_t first = call.crew.number(); first < call.most_tiles; first += WARP * crews) {
         uint32_t mine = first + lane_id() * crews, todo = 1;
         if (call.most_tiles > crews)
-            todo = __ballot_sync(ALL_LANES, mine < tiles && takes_seam<Streamed>(sum, call, sum.space.seams[mine]));
+            todo =
+                __ballot_sync(ALL_LANES, mine < totals.tiles && takes_seam<Streamed>(sum, call, sum.space.seams[mine]));
 #pragma unroll 1
         for (; todo; todo &= todo - 1)
-            visit_seam<Streamed>(sum, ending, call, first + (__ffs(todo) - 1) * crews, tiles);
+            visit_seam<Streamed>(sum, ending, call, first + (__ffs(todo) - 1) * crews, totals);
     }
     if (call.closes)
         close_backward(sum, ending);

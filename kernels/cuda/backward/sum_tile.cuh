@@ -311,7 +311,8 @@ __device__ __forceinline__ void sum_staged_tile(const SumJob &sum, TileMemory<En
 }
 
 /* A whole warp draws the block's next tile, while the others work on this one. A block's first tile is its own number,
- * so a batch that fits one wave draws none. */
+ * so a batch that fits one wave draws none. A team of several warps waits for this, so a tile of the same segment
+ * keeps what is known of that. */
 template <class Ending>
 __device__ __forceinline__ void draw_tile(const SumJob &sum, const Ending &ending, TileHeading<Ending> &next) {
     if (next.tile.tiles_in_class <= gridDim.x) {
@@ -321,13 +322,20 @@ __device__ __forceinline__ void draw_tile(const SumJob &sum, const Ending &endin
         return;
     }
     uint32_t drawn = lane_id() == 0 ? atomicAdd(&sum.space.drawn_tiles[sum.table_class], 1U) : 0;
-    SumTile tile = find_tile(sum, gridDim.x + __shfl_sync(ALL_LANES, drawn, 0));
+    SumTile tile = next.tile;
+    uint32_t number = gridDim.x + uniform(drawn);
+    bool is_open = uniform(tile.segment_has(number));
+    if (is_open)
+        tile.move_to(sum, number);
+    else
+        tile = find_tile(sum, number);
+    __syncwarp();
 #pragma unroll 1
     for (uint32_t item = 8 * lane_id(); item < tile.count; item += 8 * WARP)
         prefetch(sum.group.sorted[0] + tile.first + item);
     if (lane_id() == 0) {
         next.tile = tile;
-        if (tile.count > 0)
+        if (tile.count > 0 && !is_open)
             next.open(sum, ending);
     }
 }

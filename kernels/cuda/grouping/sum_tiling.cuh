@@ -44,17 +44,23 @@ struct SumCut {
 
 struct SumTiling {
     /* A team's share of a tile. A longer one spreads the cost of staging, and a shorter one leaves less of the device
-     * idle while the last tiles end, which counts for more when there are few waves. Pooled lookups get the shorter of
-     * the long shares: a wave then covers fewer tables, so a bag's gradient stays in L2 until all its ids read it. */
-    static constexpr uint32_t SHORT_SHARE = 16, POOLED_SHARE = 24, UNPOOLED_SHARE = 32, FEW_WAVES = 4;
+     * idle while the last tiles end, which counts for more when there are few waves. Most pooled lookups get less than
+     * the full share: a wave then covers fewer tables, so a bag's gradient stays in L2 until all its ids read it. With
+     * a few wide tables that gains nothing, as a tile has few ids and a wave lies within one table anyway. */
+    static constexpr uint32_t SHORT_SHARE = 16, POOLED_SHARE = 24, FULL_SHARE = 32, FEW_WAVES = 4;
+    static constexpr uint32_t FEW_SEGMENTS = 16, ALWAYS_FOLDED_WAVES = 6;
 
     uint32_t long_share;
+    uint32_t folded_turns;
     uint32_t room;            // whole tiles in one wave of blocks, as each segment's last tile may be short
     bool holds_state = false; // for any of the lookup's tables
 
-    explicit SumTiling(const eb_lookup &lookup) : long_share(lookup.pooled ? POOLED_SHARE : UNPOOLED_SHARE) {
+    explicit SumTiling(const eb_lookup &lookup) {
+        bool few_wide = lookup.segment_count <= FEW_SEGMENTS && lookup.max_dim > WARP_MAX_DIM / 2;
+        long_share = lookup.pooled && !few_wide ? POOLED_SHARE : FULL_SHARE;
         uint32_t wave = lookup.model->device.processors * lookup.model->device.sum_blocks;
         room = wave - std::min(lookup.segment_count, wave / 2);
+        folded_turns = room * long_share * std::clamp(lookup.segment_count, 1U, 2 * ALWAYS_FOLDED_WAVES) / 2;
         for (uint32_t i = 0; i < lookup.segment_count; i++)
             holds_state |= has_element_state(lookup.model->host_tables[lookup.host_segments[i].table]);
     }
@@ -73,10 +79,20 @@ struct SumTiling {
         return {share > 16 * LEAST_SHARE ? share : 16 * LEAST_SHARE};
     }
 
-    /* For any batch of up to `ids` in this many features, whose teams have up to `lanes`. */
-    uint32_t most_tiles(uint32_t ids, uint32_t lanes, uint32_t features) const {
+    /* Folding (backward/sum_folds.cu) costs a launch. That pays where the average table has half a wave of tiles, and
+     * is little beside many waves, in which one table may have far more than the average. */
+    __host__ __device__ bool folds(SumLoad load) const {
+        return load.turns >= folded_turns;
+    }
+
+    /* These two hold for any batch of up to `ids` in this many features, whose teams have up to `lanes`. */
+    SumLoad most_load(uint32_t ids, uint32_t lanes, uint32_t features) const {
         SumLoad most = SumLoad::of(ids, lanes, holds_state);
-        most.turns += features;
+        return {most.ids, most.turns + features};
+    }
+
+    uint32_t most_tiles(uint32_t ids, uint32_t lanes, uint32_t features) const {
+        SumLoad most = most_load(ids, lanes, features);
         uint32_t few = std::min(waves_at(most, SHORT_SHARE), divide_up(FEW_WAVES * long_share, SHORT_SHARE));
         uint32_t waves = std::max(waves_at(most, long_share), few);
         uint32_t in_waves = room * waves + ids / SUM_MAX_TILE;

@@ -22,7 +22,8 @@ __device__ __forceinline__ SumLoad load_of_batch(const Job &job) {
 __device__ __forceinline__ void plan_sums(const GroupJob &group, uint32_t ids) {
     const Job &job = group.job;
     const GroupSpace &space = group.space;
-    SumCut cut = group.summing.cut(load_of_batch(job));
+    SumLoad load = load_of_batch(job);
+    SumCut cut = group.summing.cut(load);
     SummedSegment summed = {};
     auto segment_tiles = [&](uint32_t index) {
         const eb_segment &segment = job.segments[index];
@@ -59,7 +60,7 @@ __device__ __forceinline__ void plan_sums(const GroupJob &group, uint32_t ids) {
         space.starts[index] = summed.start;
     });
     if (threadIdx.x == 0) {
-        *space.sum_tile_count = write_classes(job.segment_count, total);
+        *space.sum_totals = {write_classes(job.segment_count, total), group.summing.folds(load)};
         space.starts[job.segment_count] = ids;
     }
 }

@@ -8,6 +8,8 @@
 #define GENERAL_SUM "*sum_tile_kernel*FormE2E*"
 #define STREAMED_SUM "*sum_streamed_kernel*"
 #define GRADIENT_COPY "*align_kernel*"
+#define FOLD "*fold_kernel*"
+#define ORDER "*order_kernel*"
 #define STREAMED_STEP "*step_kernel*TableClassE0E*"
 #define FULL_STEP "*step_kernel*TableClassE2E*"
 #define LEAN_STEP "*step_kernel*TableClassE3E*"
@@ -16,8 +18,8 @@
 static _Alignas(16) float memory[8];
 
 typedef struct shape {
-    int64_t dim, offset; /* of the output and its gradient, in elements */
-    int64_t ids;         /* 0 for MAX_IDS */
+    int64_t dim, offset;  /* of the output and its gradient, in elements */
+    int64_t ids, samples; /* 0 for MAX_IDS and MAX_SAMPLES */
     embank_dtype dtype;
     embank_placement placement;
     embank_pooling pooling;
@@ -41,8 +43,9 @@ static void run_step(shape given) {
     source.optimizer.weight_decay = given.weight_decay;
     source.optimizer.exact = !given.approximate;
     embank_engine *engine = engine_of(&source);
-    embank_limits limits = {
-        .size = sizeof limits, .max_batch_size = MAX_SAMPLES, .max_indices = given.ids ? given.ids : MAX_IDS};
+    embank_limits limits = {.size = sizeof limits,
+                            .max_batch_size = given.samples ? given.samples : MAX_SAMPLES,
+                            .max_indices = given.ids ? given.ids : MAX_IDS};
     embank_lookup *lookup = NULL;
     ASSERT_OK(embank_lookup_create(engine, &limits, &lookup));
     dry.capturing = given.bound_in_graph;
@@ -52,7 +55,7 @@ static void run_step(shape given) {
         ASSERT_OK(embank_reserve(engine, MAX_IDS));
 
     embank_batch batch = EMBANK_BATCH_INIT;
-    batch.batch_size = MAX_SAMPLES;
+    batch.batch_size = limits.max_batch_size;
     batch.index_count = limits.max_indices;
     batch.indices = batch.offsets = memory;
     embank_matrix output = {.size = sizeof output, .data = memory + given.offset};
@@ -134,6 +137,13 @@ Test(dry_choice, the_deferred_step_has_classes_too) {
     ASSERT_CHOOSES(FULL_STEP, .dim = 260, .deferred = true);
     ASSERT_CHOOSES(STREAMED_STEP, .dim = 4096, .deferred = true, .beside_usual = true);
     ASSERT_LAUNCHED(LEAN_STEP, 1);
+}
+
+Test(dry_choice, only_large_batches_pay_for_folding_and_ordering) {
+    ASSERT_CHOOSES(FOLD, .dim = 512, .ids = 100000);
+    ASSERT_LAUNCHED(ORDER, 0);
+    ASSERT_CHOOSES(ORDER, .dim = 512, .samples = 20000);
+    ASSERT_LAUNCHED(FOLD, 0);
 }
 
 Test(dry_choice, approximate_updates_do_not_sort) {

@@ -103,6 +103,7 @@ cudaError_t REPLACE(cudaGetDriverEntryPointByVersion)(const char *name, void **f
 cudaError_t REPLACE(cudaGetDeviceProperties)(struct cudaDeviceProp *properties, int device) {
     *properties = (struct cudaDeviceProp){
         .name = "dry", .multiProcessorCount = DRY_PROCESSORS, .sharedMemPerBlockOptin = 1 << 17};
+    properties->l2CacheSize = 50 << 20;
     properties->integrated = dry.integrated;
     return call();
 }

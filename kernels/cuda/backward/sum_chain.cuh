@@ -1,0 +1,50 @@
+/* A chain is the heads that one row has left in the tiles after its first. See sum_seams.cuh and sum_folds.cu. */
+#pragma once
+
+#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/workspace.cuh"
+
+namespace eb {
+
+constexpr uint32_t WINDOW = WARP; // tiles whose heads are folded into one
+
+/* The heads lie in `single` neighbouring tiles from `first` on, and then in the first tile of each window. */
+struct Chain {
+    uint32_t first, single;
+
+    static __device__ Chain from(uint32_t first, bool folded) {
+        return {first, folded ? round_up(first, WINDOW) - first : UINT32_MAX};
+    }
+
+    __device__ uint32_t tile(uint32_t head) const {
+        return first + head + (head - min(head, single)) * (WINDOW - 1);
+    }
+
+    /* A whole warp: which of the 32 heads from `head` on go on to the next. */
+    __device__ uint32_t going_on(const SumSpace &space, uint32_t head, uint32_t tiles) const {
+        uint32_t own = tile(head + lane_id());
+        return __ballot_sync(ALL_LANES, own < tiles && space.seams[own].head_goes_on);
+    }
+
+    /* Adds one quad of the first `count` heads, in order. */
+    template <int InFlight, class Real>
+    __device__ void add_heads(Quad<Real> &sum, const Partials &partials, uint32_t quad, uint32_t count,
+                              uint32_t zero) const {
+#pragma unroll 1
+        for (uint32_t head = 0; head < count; head += InFlight) {
+            Quad<Real> heads[InFlight] = {};
+#pragma unroll
+            for (int i = 0; i < InFlight; i++)
+                if (head + i < count)
+                    heads[i] = load_whole<Real, 4>(partials.head<Real>(tile(head + i)) + 4 * quad);
+            Real one = after_loads(1, heads, zero);
+#pragma unroll
+            for (int i = 0; i < InFlight; i++)
+#pragma unroll
+                for (int j = 0; j < 4; j++)
+                    sum.at[j] = fma(one, heads[i].at[j], sum.at[j]);
+        }
+    }
+};
+
+} // namespace eb
