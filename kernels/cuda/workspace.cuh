@@ -51,11 +51,17 @@ struct Destination {
     uint32_t row, detail;
 };
 
+/* A segment's tiles of sums are taken in windows of this many, for backward/sum_folds.cu. Windows count from the
+ * segment's first tile, so freezing an earlier table does not move them. */
+constexpr uint32_t WINDOW = WARP;
+
 /* What one tile of sums leaves to be done after all the tiles. */
 struct alignas(16) SumSeam {
     Destination tail; // row is EB_NO_ROW if no sum starts in this tile and goes on
     uint32_t segment, table, dim;
-    uint16_t head_goes_on, table_class;
+    bool head_goes_on;
+    uint8_t table_class;
+    uint8_t place; // in its window
     int64_t step;
 };
 

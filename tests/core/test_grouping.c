@@ -107,8 +107,8 @@ static const crowd crowds[] = {
     {9000, 4, 2, 300000, 2, 2, PLAIN},
     /* Enough tiles that hot rows' heads are folded, in chains of about one window and of many. */
     {900, 132, 1, 80000, 19, 7, PLAIN},
-    {900, 64, 1, 210000, 3, 7, PLAIN},
-    {300, 2052, 1, 9000, 2, 7, PLAIN},
+    {900, 64, 1, 260000, 3, 7, PLAIN},
+    {300, 2052, 1, 11000, 2, 7, PLAIN},
     {900, 3, 1, 60000, 53, 7, F64},
     {900, 6, 2, 30000, 1, 8, F64},
     /* Gradients so large that the tiles are ordered by sample, with each way of finding a weighted id's bag. */

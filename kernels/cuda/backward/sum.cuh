@@ -37,8 +37,7 @@ struct ClassLaunch {
     eb_error launch_crews(const Ending &ending, uint32_t warps) const {
         uint32_t tiles = most_sum_tiles(lookup, sum.job.batch.index_count);
         return launch_wave(sum_seams_kernel<Ending, Streamed>, divide_up(tiles, BLOCK / WARP / warps),
-                           SEAM_BLOCKS_PER_SM<Ending, Streamed>, ending,
-                           SeamLaunch{{warps}, tiles, sum.job.sibling.is_first});
+                           SEAM_BLOCKS_PER_SM<Ending, Streamed>, ending, SeamLaunch{{warps}, sum.job.sibling.is_first});
     }
 };
 
@@ -86,7 +85,7 @@ eb_error sum_rows(const eb_lookup &lookup, const Workspace &space, const eb_batc
     EB_CUDA_TRY(order_tiles(lookup, plan.sum, stream));
     for (ClassLaunch::Round round : {ClassLaunch::TILES, ClassLaunch::SEAMS}) {
         if (round == ClassLaunch::SEAMS)
-            EB_CUDA_TRY(fold_heads(lookup, plan.sum, stream));
+            EB_CUDA_TRY(fold_windows(lookup, plan.sum, stream));
         SumJob sum = plan.sum;
         for (const ClassPlan &own : plan.classes) {
             if (own.features == 0)

@@ -6,15 +6,10 @@
 
 namespace eb {
 
-constexpr uint32_t WINDOW = WARP; // tiles whose heads are folded into one
-
-/* The heads lie in `single` neighbouring tiles from `first` on, and then in the first tile of each window. */
+/* The heads lie in `single` neighbouring tiles from `first` on, and then in the first tile of each window. Unless
+ * the windows are folded, all of them lie in neighbouring tiles. */
 struct Chain {
-    uint32_t first, single;
-
-    static __device__ Chain from(uint32_t first, bool folded) {
-        return {first, folded ? round_up(first, WINDOW) - first : UINT32_MAX};
-    }
+    uint32_t first, single = UINT32_MAX;
 
     __device__ uint32_t tile(uint32_t head) const {
         return first + head + (head - min(head, single)) * (WINDOW - 1);

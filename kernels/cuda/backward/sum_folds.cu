@@ -4,7 +4,8 @@
  * side. The head of a window's first tile takes in the later heads of its row in that window, and then goes on only if
  * the row reaches the next window. That leaves the crew one head for each window.
  *
- * A block owns a window, and a thread one quad at a time. It adds the heads in order, so the result repeats. */
+ * A block looks at 32 tiles. At most one of them opens a window with a head, as a segment's first tile has none. The
+ * block owns that window, and a thread one quad at a time. It adds the heads in order, so the result repeats. */
 #include "kernels/cuda/backward/sum_chain.cuh"
 #include "kernels/cuda/backward/sum_plan.cuh"
 #include "kernels/cuda/grouping/sum_tiling.cuh"
@@ -18,21 +19,20 @@ __global__ void __launch_bounds__(FOLD_THREADS) fold_kernel(const __grid_constan
     const SumSpace &space = sum.space;
     SumTotals totals = sum.totals();
     await_previous_kernel();
-    uint32_t first = blockIdx.x * WINDOW;
-    if (!totals.folds || first >= totals.tiles)
+    uint32_t own = blockIdx.x * WINDOW + lane_id();
+    SumSeam seen = totals.folds && own < totals.tiles ? space.seams[own] : SumSeam{};
+    uint32_t opening = __ballot_sync(ALL_LANES, seen.place == 0 && seen.head_goes_on);
+    if (!opening)
         return;
+    uint32_t first = blockIdx.x * WINDOW + __ffs(opening) - 1, going_on = Chain{first}.going_on(space, 0, totals.tiles);
     SumSeam seam = space.seams[first];
-    uint32_t going_on = Chain::from(first, false).going_on(space, 0, totals.tiles);
-    if (!(going_on & 1))
-        return;
     uint32_t later = going_on == ALL_LANES ? WINDOW - 1 : __ffs(~going_on) - 1;
     with_sum_type(seam.table_class == STREAMED ? sum.job.tables[seam.table].dtype : EB_F32, [&](auto real) {
         using Real = decltype(real);
         Quad<Real> *sums = space.partials.head<Quad<Real>>(first);
         for (uint32_t quad = threadIdx.x; 4 * quad < seam.dim; quad += FOLD_THREADS) {
             Quad<Real> total = sums[quad];
-            Chain::from(first + 1, false)
-                .add_heads<64 / sizeof(Real)>(total, space.partials, quad, later, sum.job.zero);
+            Chain{first + 1}.add_heads<64 / sizeof(Real)>(total, space.partials, quad, later, sum.job.zero);
             sums[quad] = total;
         }
     });
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(FOLD_THREADS) fold_kernel(const __grid_constan
 } // namespace
 
 /* The batch's own load decides, which only the device knows. So the size of the id buffer changes no bit. */
-eb_error fold_heads(const eb_lookup &lookup, const SumJob &sum, void *stream) {
+eb_error fold_windows(const eb_lookup &lookup, const SumJob &sum, void *stream) {
     SumTiling tiling(lookup);
     uint32_t ids = sum.job.batch.index_count;
     if (!tiling.folds(tiling.most_load(ids, most_tile_lanes(lookup), lookup.feature_count)))

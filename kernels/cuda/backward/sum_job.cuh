@@ -32,8 +32,7 @@ struct SumJob {
         return group.class_tiles + table_class * (job.segment_count + 1);
     }
 
-    /* No tiles if the batch is bad. This is settled before the tiles start, so a later kernel need not wait for them.
-     */
+    /* No tiles if the batch is bad. The tiles' kernels do not write this, so the next may read it before its wait. */
     __device__ SumTotals totals() const {
         uint32_t faulted = *job.faulted;
         SumTotals planned = *group.sum_totals;
@@ -60,6 +59,12 @@ struct SumTile : SummedSegment {
         index = first_tile + skipped;
         first = start + skipped * tile_size;
         count = min(tile_size, end - first);
+    }
+
+    /* With no head that goes on, and no tail. */
+    __device__ SumSeam empty_seam(TableClass table_class, int64_t step) const {
+        uint8_t place = (index - first_tile) % WINDOW;
+        return {{EB_NO_ROW, 0}, segment, table, dim, false, (uint8_t)table_class, place, step};
     }
 
     __device__ PackedSource packed_source(const Job &job) const {

@@ -8,7 +8,8 @@ bool has_plain_sources(const eb_lookup &lookup, const eb_batch &batch, const eb_
     return gradient.dtype != EB_F64 && elements / (aligned ? 4 : 1) <= UINT32_MAX;
 }
 
-/* One feature's gradient has only a part of L2: each half of that keeps its own copy, and the rows pass through too. */
+/* A third of L2 is about what a feature's gradient can count on. The rows pass through too, and a large card's L2 is
+ * two caches, each of which keeps its own copy of what all the multiprocessors read. */
 bool outgrows_l2(const eb_lookup &lookup, const eb_batch &batch, const eb_matrix &gradient) {
     size_t feature_bytes = (size_t)batch.size * lookup.max_dim * eb_dtype_size(gradient.dtype);
     return feature_bytes > (size_t)lookup.model->device.l2_bytes / 3;

@@ -31,6 +31,6 @@ struct SumPlan {
 
 /* Before the tiles, and after them. Each launches a kernel only for a batch that may gain by it. */
 eb_error order_tiles(const eb_lookup &lookup, const SumJob &sum, void *stream);
-eb_error fold_heads(const eb_lookup &lookup, const SumJob &sum, void *stream);
+eb_error fold_windows(const eb_lookup &lookup, const SumJob &sum, void *stream);
 
 } // namespace eb

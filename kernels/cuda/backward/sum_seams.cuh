@@ -16,14 +16,13 @@ constexpr uint32_t SEAM_BLOCKS_PER_SM = Streamed || Ending::HOLDS_STATE ? 2 : 3;
 
 struct SeamLaunch {
     Crew crew;
-    uint32_t most_tiles;
     bool closes; // exactly one of a backward's launches does
 };
 
 template <class Ending>
 __device__ __forceinline__ void finish_seam(const SumJob &sum, const Ending &ending, const Team &team,
                                             const SumSeam &seam, uint32_t index, Chain chain, uint32_t count) {
-    constexpr int IN_FLIGHT = 4;
+    constexpr int IN_FLIGHT = Ending::HOLDS_STATE ? 4 : 3; // as many as the registers hold
     const Partials &partials = sum.space.partials;
     uint32_t shift = __ffs(team.lanes) - 1, turn = lane_id() >> shift, turns = max(WARP >> shift, 1U);
     auto load = [&](const float *partial, int quad, bool wanted) {
@@ -79,10 +78,14 @@ template <bool Streamed, class Ending>
 __device__ __forceinline__ void visit_seam(const SumJob &sum, const Ending &ending, const SeamLaunch &call,
                                            uint32_t index, SumTotals totals) {
     SumSeam seam = sum.space.seams[index];
-    Chain chain = Chain::from(index + 1, totals.folds);
+    Chain chain = {index + 1};
     uint32_t count = 0, going_on = chain.going_on(sum.space, 0, totals.tiles);
-    if (index >= totals.tiles || !takes_seam<Streamed>(sum, call, seam))
+    if (!takes_seam<Streamed>(sum, call, seam))
         return;
+    if (totals.folds && going_on & 1) {
+        chain.single = WINDOW - 1 - seam.place;
+        going_on = chain.going_on(sum.space, 0, totals.tiles);
+    }
     for (; going_on & 1; going_on = chain.going_on(sum.space, count += WARP, totals.tiles)) {
         uint32_t columns = lane_id() <= __ffs(~going_on) - 1U ? min(seam.dim, BLOCK_MAX_DIM) : 0;
         for (uint32_t column = 0; column < columns; column += 16) // a long chain has left L2
@@ -118,9 +121,9 @@ __global__ void __launch_bounds__(BLOCK, SEAM_BLOCKS_PER_SM<Ending, Streamed>)
     SumTotals totals = sum.totals();
     sum.job.sibling.begin();
     uint32_t crews = call.crew.count();
-    for (uint32_t first = call.crew.number(); first < call.most_tiles; first += WARP * crews) {
+    for (uint32_t first = call.crew.number(); first < totals.tiles; first += WARP * crews) {
         uint32_t mine = first + lane_id() * crews, todo = 1;
-        if (call.most_tiles > crews)
+        if (totals.tiles > crews)
             todo =
                 __ballot_sync(ALL_LANES, mine < totals.tiles && takes_seam<Streamed>(sum, call, sum.space.seams[mine]));
 #pragma unroll 1

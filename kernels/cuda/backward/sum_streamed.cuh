@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(BLOCK, STREAMED_BLOCKS_PER_SM)
         if (tile.count == 0)
             break;
         const eb_table &table = sum.job.tables[tile.table];
-        SumSeam seam = {{EB_NO_ROW, 0}, tile.segment, tile.table, tile.dim, false, STREAMED, table.steps + 1};
+        SumSeam seam = tile.empty_seam(STREAMED, table.steps + 1);
         if (!table.frozen)
             with_sum_type(table.dtype,
                           [&](auto real) { sum_streamed_tile<decltype(real)>(sum, ending, tile, table, seam); });

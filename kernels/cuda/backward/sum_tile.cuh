@@ -311,8 +311,8 @@ __device__ __forceinline__ void sum_staged_tile(const SumJob &sum, TileMemory<En
 }
 
 /* A whole warp draws the block's next tile, while the others work on this one. A block's first tile is its own number,
- * so a batch that fits one wave draws none. A team of several warps waits for this, so a tile of the same segment
- * keeps what is known of that. */
+ * so a batch that fits one wave draws none. The rest of the warp's team waits for it, so it saves loads where it
+ * can: a tile of the same segment reuses the heading. */
 template <class Ending>
 __device__ __forceinline__ void draw_tile(const SumJob &sum, const Ending &ending, TileHeading<Ending> &next) {
     if (next.tile.tiles_in_class <= gridDim.x) {
@@ -350,8 +350,7 @@ __device__ __forceinline__ void begin_tile(const SumJob &sum, Memory &memory) {
     if (uint32_t at = threadIdx.x - 2 * WARP; at < sizeof memory.marks / 16)
         reinterpret_cast<uint4 *>(&memory.marks)[at] = {};
     if (threadIdx.x == WARP)
-        sum.space.seams[tile.index] = {
-            {EB_NO_ROW, 0}, tile.segment, tile.table, tile.dim, false, (uint16_t)sum.table_class, memory.next.step};
+        sum.space.seams[tile.index] = tile.empty_seam(sum.table_class, memory.next.step);
 }
 
 template <class Ending, class G>

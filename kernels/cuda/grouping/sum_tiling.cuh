@@ -44,24 +44,27 @@ struct SumCut {
 
 struct SumTiling {
     /* A team's share of a tile. A longer one spreads the cost of staging, and a shorter one leaves less of the device
-     * idle while the last tiles end, which counts for more when there are few waves. Most pooled lookups get less than
-     * the full share: a wave then covers fewer tables, so a bag's gradient stays in L2 until all its ids read it. With
-     * a few wide tables that gains nothing, as a tile has few ids and a wave lies within one table anyway. */
-    static constexpr uint32_t SHORT_SHARE = 16, POOLED_SHARE = 24, FULL_SHARE = 32, FEW_WAVES = 4;
-    static constexpr uint32_t FEW_SEGMENTS = 16, ALWAYS_FOLDED_WAVES = 6;
+     * idle while the last tiles end, which counts for more when there are few waves. Pooled lookups get less than the
+     * full share: a wave then covers fewer tables, so a bag's gradient stays in L2 until all its ids read it. That
+     * gains nothing where a few wide tables fill many waves, as a wave then lies within one table anyway. */
+    static constexpr uint32_t SHORT_SHARE = 16, POOLED_SHARE = 24, FULL_SHARE = 32, FEW_WAVES = 4, FEW_SEGMENTS = 16;
+    /* Folding (backward/sum_folds.cu) costs a launch. That pays if the average table has half a wave of tiles. A batch
+     * of many waves hardly feels the cost, and is folded too, as one table may have most of its tiles. */
+    static constexpr uint32_t MANY_WAVES = 6;
 
-    uint32_t long_share;
-    uint32_t folded_turns;
-    uint32_t room;            // whole tiles in one wave of blocks, as each segment's last tile may be short
-    bool holds_state = false; // for any of the lookup's tables
+    uint32_t usual_share, long_share; // the second is for more than a few waves
+    uint32_t room;                    // whole tiles in one wave of blocks, as each segment's last tile may be short
+    uint32_t folded_turns;            // the least load that is folded
+    bool holds_state = false;         // for any of the lookup's tables
 
-    explicit SumTiling(const eb_lookup &lookup) {
-        bool few_wide = lookup.segment_count <= FEW_SEGMENTS && lookup.max_dim > WARP_MAX_DIM / 2;
-        long_share = lookup.pooled && !few_wide ? POOLED_SHARE : FULL_SHARE;
+    explicit SumTiling(const eb_lookup &lookup) : usual_share(lookup.pooled ? POOLED_SHARE : FULL_SHARE) {
+        uint32_t segments = lookup.segment_count;
+        long_share = segments <= FEW_SEGMENTS && lookup.max_dim > WARP_MAX_DIM / 2 ? FULL_SHARE : usual_share;
         uint32_t wave = lookup.model->device.processors * lookup.model->device.sum_blocks;
-        room = wave - std::min(lookup.segment_count, wave / 2);
-        folded_turns = room * long_share * std::clamp(lookup.segment_count, 1U, 2 * ALWAYS_FOLDED_WAVES) / 2;
-        for (uint32_t i = 0; i < lookup.segment_count; i++)
+        room = wave - std::min(segments, wave / 2);
+        uint32_t wave_turns = room * usual_share;
+        folded_turns = wave_turns / 2 * std::min(segments, 2 * MANY_WAVES);
+        for (uint32_t i = 0; i < segments; i++)
             holds_state |= has_element_state(lookup.model->host_tables[lookup.host_segments[i].table]);
     }
 
@@ -72,15 +75,13 @@ struct SumTiling {
 
     /* The tiles fill their waves evenly, as a last wave that is nearly empty takes as long as a full one. */
     __host__ __device__ SumCut cut(SumLoad load) const {
-        uint32_t waves = waves_at(load, long_share);
-        if (waves > 1 && waves <= FEW_WAVES)
-            waves = waves_at(load, SHORT_SHARE);
+        uint32_t waves = waves_at(load, usual_share);
+        if (waves > 1)
+            waves = waves_at(load, waves <= FEW_WAVES ? SHORT_SHARE : long_share);
         uint32_t share = divide_up(16 * divide_up(load.turns, waves ? waves : 1), room);
         return {share > 16 * LEAST_SHARE ? share : 16 * LEAST_SHARE};
     }
 
-    /* Folding (backward/sum_folds.cu) costs a launch. That pays where the average table has half a wave of tiles, and
-     * is little beside many waves, in which one table may have far more than the average. */
     __host__ __device__ bool folds(SumLoad load) const {
         return load.turns >= folded_turns;
     }
@@ -93,8 +94,8 @@ struct SumTiling {
 
     uint32_t most_tiles(uint32_t ids, uint32_t lanes, uint32_t features) const {
         SumLoad most = most_load(ids, lanes, features);
-        uint32_t few = std::min(waves_at(most, SHORT_SHARE), divide_up(FEW_WAVES * long_share, SHORT_SHARE));
-        uint32_t waves = std::max(waves_at(most, long_share), few);
+        uint32_t few = std::min(waves_at(most, SHORT_SHARE), divide_up(FEW_WAVES * usual_share, SHORT_SHARE));
+        uint32_t waves = std::max(waves_at(most, usual_share), few);
         uint32_t in_waves = room * waves + ids / SUM_MAX_TILE;
         return std::min(in_waves, ids / SumCut{16 * LEAST_SHARE}.largest_tile(lanes)) + std::min(features, ids);
     }

@@ -5,7 +5,7 @@
 
 using namespace eb;
 
-Test(cuda_tiling, no_batch_makes_more_tiles_than_its_workspace_holds) {
+Test(cuda_tiling, the_host_allows_for_all_the_tiles_and_folds_of_any_batch) {
     constexpr uint32_t MOST_TABLES = 8, PROCESSORS[] = {1, 8, 40, 108, 132, 144};
     std::mt19937 random(1);
     for (int trial = 0; trial < 200000; trial++) {
@@ -32,13 +32,16 @@ Test(cuda_tiling, no_batch_makes_more_tiles_than_its_workspace_holds) {
         lookup.host_segments = segments;
         lookup.segment_count = tables;
         lookup.pooled = random() % 2;
+        uint32_t most_lanes = *std::max_element(lanes, lanes + tables);
+        lookup.max_dim = 8 * most_lanes;
 
         SumTiling tiling(lookup);
         SumCut cut = tiling.cut(load);
         uint32_t tiles = 0;
         for (uint32_t i = 0; i < tables; i++)
             tiles += divide_up(counts[i], cut.tile(lanes[i], counts[i]));
-        uint32_t bound = tiling.most_tiles(ids, *std::max_element(lanes, lanes + tables), tables);
+        uint32_t bound = tiling.most_tiles(ids, most_lanes, tables);
         cr_assert(tiles <= bound, "trial %d makes %u tiles, with room for %u", trial, tiles, bound);
+        cr_assert(!tiling.folds(load) || tiling.folds(tiling.most_load(ids, most_lanes, tables)), "trial %d", trial);
     }
 }
