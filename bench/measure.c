@@ -5,6 +5,7 @@
 #include "raw_ids.h"
 #include "recording.h"
 
+#include <inttypes.h>
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,8 +54,33 @@ static void step_round(const rig *bench) {
     bench->device->stop_lap();
 }
 
+/* Trains on these recorded batches, untimed. */
+static void replay(rig *bench, int64_t first, int64_t end) {
+    bench->next_number = first;
+    for (int64_t number = first; number < end; number++) {
+        int call = (int)((number - first) % ROUND);
+        if (call == 0)
+            draw_round(bench);
+        run_prepare(bench, call);
+        run_training_forward(bench, call);
+        run_backward(bench, call);
+        if (call == ROUND - 1 || number == end - 1)
+            require(embank_check(bench->engine, NULL)); /* waits until the round's batches are free */
+    }
+    bench->next_number = end;
+}
+
+/* Empties the caches, and replays the first half of the recording. */
+static void warm_cache(rig *bench) {
+    require(embank_flush(bench->engine));
+    replay(bench, 0, recorded_count(bench->load->recorded) / 2);
+}
+
 /* Returns the time of one call, and sets `hold_us` to ample time for queueing the next round. */
 static double run_round(rig *bench, void (*round)(const rig *), double *hold_us) {
+    /* Past the end of a recording, a cache would find the rows that it kept from the same batches. */
+    if (bench->replays_into_cache && bench->next_number + ROUND > recorded_count(bench->load->recorded))
+        warm_cache(bench);
     if (bench->load->bench.fresh_batches)
         draw_round(bench);
     if (bench->ranks->size == 1)
@@ -112,29 +138,16 @@ static int64_t warmup_rounds(const workload *load) {
     return (load->bench.warmup_steps + ROUND - 1) / ROUND;
 }
 
-/* Timed rounds may come round to a recording's start, and would then find all its rows in the cache. So the figures
- * come from one pass of their own, whose first half warms the cache. */
 static cache_use replay_for_cache(rig *bench) {
-    int64_t count = recorded_count(bench->load->recorded), warming = count / 2;
-    require(embank_flush(bench->engine));
+    int64_t count = recorded_count(bench->load->recorded), first = count / 2;
+    if (count < 2 * (int64_t)ROUND)
+        quit(EXIT_BAD_INPUT,
+             "%s: a cache needs at least %d recorded batches, half of them to warm it; there are %" PRId64,
+             bench->load->path, 2 * ROUND, count);
+    warm_cache(bench);
     embank_cache_stats before = cache_stats(bench);
-    bench->next_number = 0;
-    for (int64_t number = 0; number < count; number++) {
-        int call = (int)(number % ROUND);
-        if (call == 0) {
-            require(embank_check(bench->engine, NULL)); /* waits until the last round's batches are free */
-            draw_round(bench);
-        }
-        if (number == warming)
-            before = cache_stats(bench);
-        run_prepare(bench, call);
-        run_training_forward(bench, call);
-        run_backward(bench, call);
-    }
-    cache_use use = cache_use_since(bench, &before, (double)(count - warming));
-    require(embank_flush(bench->engine));
-    bench->next_number = 0;
-    return use;
+    replay(bench, first, count);
+    return cache_use_since(bench, &before, (double)(count - first));
 }
 
 static bool has_cache(const rig *bench) {
@@ -175,10 +188,10 @@ timings measure_rig(rig *bench, int repeats) {
     timings times = {0};
     int64_t warmups = warmup_rounds(bench->load);
     timings *counted = &times;
-    if (bench->load->recorded && has_cache(bench)) {
+    bench->replays_into_cache = bench->load->recorded && has_cache(bench);
+    if (bench->replays_into_cache) {
         times.cache = replay_for_cache(bench);
         counted = NULL;
-        warmups = greater(warmups, recorded_count(bench->load->recorded) / 2 / ROUND);
     }
     times.step_us = measure_stage(bench, step_round, warmups, repeats, counted);
     times.backward_us = times.forward_us = NAN;

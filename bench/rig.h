@@ -18,8 +18,9 @@ typedef struct rig {
     int64_t sample_count;
     int64_t max_indices; /* of that share */
     int64_t max_whole_indices;
-    int64_t next_number; /* of the next batch to draw */
-    int64_t generation;  /* of the last new ids that were drawn for keyed tables */
+    int64_t next_number;     /* of the next batch to draw */
+    bool replays_into_cache; /* the batches are recorded, and some rank has a cached table */
+    int64_t generation;      /* of the last new ids that were drawn for keyed tables */
     double new_id_share;
     embank_batch batches[ROUND];
     host_batch first; /* the first batch, with all ranks' samples, on the host */

@@ -55,6 +55,14 @@ def test_every_form_of_a_batch_gives_one_file(file):
         embank.record_batches(file, [{"user": ids, "item": ids}, {"user": ids}])
     with pytest.raises(ValueError, match="batch 0: feature 'item' has 2 bags, but 'user' has 6"):
         embank.record_batches(file, [{"user": ids, "item": items}])
+    with pytest.raises(TypeError, match=r"batch 0: indices must be a torch\.Tensor, not ndarray"):
+        embank.record_batches(file, [(ids.numpy(), offsets)])
+    with pytest.raises(TypeError, match=r"batch 0: weights must be a torch\.Tensor, not list"):
+        embank.record_batches(file, [(ids, offsets, weights.tolist())])
+    with pytest.raises(TypeError, match="features must be a list of names"):
+        embank.record_batches(file, [{"user": ids}], "user")
+    with pytest.raises(FileNotFoundError, match=r"there is no folder .*absent$"):
+        embank.record_batches(file.parent / "absent" / file.name, forms)
     torch.testing.assert_close(load_file(file), wanted)
     assert list(file.parent.iterdir()) == [file]
 
@@ -68,6 +76,11 @@ def test_the_cache_figures_are_those_of_the_recorded_ids(file, device):
     assert (report["indices"], report["distinct_rows"], report["recorded_batches"]) == (32, 16, 20)
     assert (report["cache"]["hits"], report["cache"]["misses"]) == (8, 8)
     assert report["checked_values"] > 0 and report["step_us"] > 0
+
+
+def test_a_recording_too_short_to_warm_a_cache_is_refused(file):
+    embank.record_batches(file, [{"user": torch.tensor([n]), "item": torch.tensor([n])} for n in range(15)])
+    assert "needs at least 16 recorded batches" in bench(file, status=2, placement="cached", cache_rows=500)
 
 
 def test_the_plan_follows_the_recorded_bags(file):
