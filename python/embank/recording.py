@@ -18,16 +18,23 @@ _DTYPES = {torch.int32: "I32", torch.int64: "I64", torch.float32: "F32"}
 _Parts = tuple[Tensor, Tensor, Tensor | None]  # the indices, offsets and weights of all features, as the file has them
 
 
-def _integers(what: str, tensor: Any) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{what} must be a tensor of int32 or int64, not {getattr(tensor, 'dtype', type(tensor))}")
+def _tensor(what: str, given: Any) -> Tensor:
+    if not isinstance(given, Tensor):
+        raise TypeError(f"{what} must be a torch.Tensor, not {type(given).__name__}")
+    return given
+
+
+def _integers(what: str, given: Any) -> Tensor:
+    tensor = _tensor(what, given)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{what} must be a tensor of int32 or int64, not {tensor.dtype}")
     return tensor.cpu()
 
 
 def _one_feature(name: str, ids: Any, starts: Any, weights: Tensor | None) -> _Parts:
     """Returns the bags' starts in place of offsets."""
     ids = _integers(f"the ids of feature {name!r}", ids)
-    if weights is not None and weights.shape != ids.shape:
+    if weights is not None and _tensor(f"the weights of feature {name!r}", weights).shape != ids.shape:
         raise ValueError(f"feature {name!r} has weights of shape {tuple(weights.shape)} for ids of {tuple(ids.shape)}")
     if starts is None:
         return ids.flatten(), torch.arange(len(ids)) * ids.shape[1:].numel(), weights
@@ -86,7 +93,7 @@ def _parts_of(batch: Any, names: Sequence[str] | None) -> tuple[_Parts, Sequence
     indices, offsets = _integers("indices", indices), _integers("offsets", offsets)
     if indices.dim() != 1 or offsets.dim() != 1 or (names and (len(offsets) - 1) % len(names)):
         raise ValueError("one tensor of indices must be 1-D, with features * batch_size + 1 offsets")
-    if weights is not None and weights.shape != indices.shape:
+    if weights is not None and _tensor("weights", weights).shape != indices.shape:
         raise ValueError(f"there are weights of shape {tuple(weights.shape)} for {len(indices)} indices")
     return (indices, offsets, weights), names
 
@@ -115,7 +122,11 @@ def record_batches(
     """
     if not 1 <= limit <= MOST_BATCHES:
         raise ValueError(f"limit is {limit}; it must be from 1 to {MOST_BATCHES}")
+    if isinstance(features, str):
+        raise TypeError(f"features must be a list of names, such as [{features!r}]")
     target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     header: dict[str, Any] = {}
     count = 0
     # The header comes first and gives every tensor's place, so the tensors wait in a file of their own.
