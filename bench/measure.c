@@ -142,18 +142,24 @@ static cache_use replay_for_cache(rig *bench) {
     int64_t count = recorded_count(bench->load->recorded), first = count / 2;
     if (count < 2 * (int64_t)ROUND)
         quit(EXIT_BAD_INPUT,
-             "%s: a cache needs at least %d recorded batches, half of them to warm it; there are %" PRId64,
-             bench->load->path, 2 * ROUND, count);
+             "a cache needs at least %d full batches, half of them to warm it; the file of --batches has %" PRId64,
+             2 * ROUND, count);
     warm_cache(bench);
     embank_cache_stats before = cache_stats(bench);
     replay(bench, first, count);
     return cache_use_since(bench, &before, (double)(count - first));
 }
 
-static bool has_cache(const rig *bench) {
+/* A host table has slots on the device too, but keeps no row in them from one step to the next. */
+static bool has_cached_table(const rig *bench) {
     embank_info info = EMBANK_INFO_INIT;
     require(embank_describe(bench->engine, &info));
-    return max_over_ranks(bench->ranks, (double)info.cache_bytes) > 0;
+    bool cached = false;
+    for (int64_t t = 0; t < info.config->table_count; t++) {
+        const embank_table_config *table = element(info.config->tables, info.config->table_stride, t);
+        cached |= table->placement == EMBANK_PLACE_CACHED;
+    }
+    return max_over_ranks(bench->ranks, cached) > 0;
 }
 
 int64_t rounds_needed(const workload *load, int repeats) {
@@ -188,7 +194,7 @@ timings measure_rig(rig *bench, int repeats) {
     timings times = {0};
     int64_t warmups = warmup_rounds(bench->load);
     timings *counted = &times;
-    bench->replays_into_cache = bench->load->recorded && has_cache(bench);
+    bench->replays_into_cache = bench->load->recorded && has_cached_table(bench);
     if (bench->replays_into_cache) {
         times.cache = replay_for_cache(bench);
         counted = NULL;

@@ -125,6 +125,8 @@ def record_batches(
     if isinstance(features, str):
         raise TypeError(f"features must be a list of names, such as [{features!r}]")
     target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     header: dict[str, Any] = {}

@@ -61,6 +61,8 @@ def test_every_form_of_a_batch_gives_one_file(file):
         embank.record_batches(file, [(ids, offsets, weights.tolist())])
     with pytest.raises(TypeError, match="features must be a list of names"):
         embank.record_batches(file, [{"user": ids}], "user")
+    with pytest.raises(IsADirectoryError, match="it is a folder"):
+        embank.record_batches(file.parent, forms)
     with pytest.raises(FileNotFoundError, match=r"there is no folder .*absent$"):
         embank.record_batches(file.parent / "absent" / file.name, forms)
     torch.testing.assert_close(load_file(file), wanted)
@@ -80,7 +82,9 @@ def test_the_cache_figures_are_those_of_the_recorded_ids(file, device):
 
 def test_a_recording_too_short_to_warm_a_cache_is_refused(file):
     embank.record_batches(file, [{"user": torch.tensor([n]), "item": torch.tensor([n])} for n in range(15)])
-    assert "needs at least 16 recorded batches" in bench(file, status=2, placement="cached", cache_rows=500)
+    assert "needs at least 16 full batches" in bench(file, status=2, placement="cached", cache_rows=500)
+    on_host = bench(file, "--repeats", "1", placement="host")["cache"]
+    assert (on_host["hits"], on_host["misses"]) == (0, 2)
 
 
 def test_the_plan_follows_the_recorded_bags(file):
