@@ -1,5 +1,5 @@
 /* The backward's one pipeline, after grouping. It launches the tiles of each class of tables side by side, and then
- * the rows that cross tiles. */
+ * the rows that cross tiles. A large batch may get sum_order.cu before the tiles, and sum_folds.cu after them. */
 #pragma once
 
 #include "kernels/cuda/backward/sum_plan.cuh"

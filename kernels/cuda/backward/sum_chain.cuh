@@ -1,4 +1,4 @@
-/* A chain is the heads that one row has left in the tiles after its first. See sum_seams.cuh and sum_folds.cu. */
+/* A row that crosses tiles leaves a partial sum, called a head, in each tile after its first. Those are its chain. */
 #pragma once
 
 #include "kernels/cuda/warp.cuh"
@@ -6,8 +6,8 @@
 
 namespace eb {
 
-/* The heads lie in `single` neighbouring tiles from `first` on, and then in the first tile of each window. Unless
- * the windows are folded, all of them lie in neighbouring tiles. */
+/* The heads lie in neighbouring tiles, from `first` on. Once sum_folds.cu has folded the windows, only the first
+ * `single` heads do, and each later one lies in the first tile of a window. */
 struct Chain {
     uint32_t first, single = UINT32_MAX;
 

@@ -4,8 +4,9 @@
  * side. The head of a window's first tile takes in the later heads of its row in that window, and then goes on only if
  * the row reaches the next window. That leaves the crew one head for each window.
  *
- * A block looks at 32 tiles. At most one of them opens a window with a head, as a segment's first tile has none. The
- * block owns that window, and a thread one quad at a time. It adds the heads in order, so the result repeats. */
+ * A block looks through 32 tiles for one that starts a window and has a head that goes on. It finds one at most: a
+ * segment's first tile has no head, and its later windows start 32 tiles apart. The block owns that window, and a
+ * thread one quad at a time. It adds the heads in order, so the result repeats. */
 #include "kernels/cuda/backward/sum_chain.cuh"
 #include "kernels/cuda/backward/sum_plan.cuh"
 #include "kernels/cuda/grouping/sum_tiling.cuh"
@@ -43,7 +44,8 @@ __global__ void __launch_bounds__(FOLD_THREADS) fold_kernel(const __grid_constan
 
 } // namespace
 
-/* The batch's own load decides, which only the device knows. So the size of the id buffer changes no bit. */
+/* This launches if a full id buffer would be folded. The kernel then goes by the ids that the batch really has, so the
+ * size of the buffer changes no bit. */
 eb_error fold_windows(const eb_lookup &lookup, const SumJob &sum, void *stream) {
     SumTiling tiling(lookup);
     uint32_t ids = sum.job.batch.index_count;

@@ -32,7 +32,8 @@ struct SumJob {
         return group.class_tiles + table_class * (job.segment_count + 1);
     }
 
-    /* No tiles if the batch is bad. The tiles' kernels do not write this, so the next may read it before its wait. */
+    /* A bad batch has no tiles. The totals are settled before the tiles start, so a later kernel may read them before
+     * it waits for the tiles to end. */
     __device__ SumTotals totals() const {
         uint32_t faulted = *job.faulted;
         SumTotals planned = *group.sum_totals;
